@@ -1,0 +1,1 @@
+"""The coordinator: it stores samples, retrains, and sends releases back."""

@@ -1,0 +1,1 @@
+"""Brokers that the coordinator runs itself."""

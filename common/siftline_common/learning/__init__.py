@@ -1,0 +1,1 @@
+"""Networks and their training loop. The modules here import torch."""

@@ -1,0 +1,1 @@
+"""The wire protocol, as docs/protocol.md describes it."""

@@ -1,0 +1,1 @@
+"""What a release is, and how one is verified and run."""

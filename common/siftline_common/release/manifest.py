@@ -1,0 +1,62 @@
+"""The manifest, which a release carries in its ONNX metadata.
+
+A release has one input, `input`: a batch of prepared samples. Its outputs are `probabilities`
+(N×classes) and `embedding` (N×features, what the last layer sees).
+"""
+
+import hashlib
+
+import msgspec
+import numpy as np
+
+from siftline_common.errors import ReleaseError
+from siftline_common.schema import Array, Images, Layout, Schema
+
+FORMAT = 1
+INPUT = "input"
+OUTPUTS = ("probabilities", "embedding")
+MAX_MODEL_BYTES = 512 * 2**20
+_KEY = "siftline"
+
+
+class Manifest(msgspec.Struct, frozen=True):
+    """`known_output` is what `fingerprint` gave for `known_input` when the release was made."""
+
+    number: int
+    schema: Schema
+    known_output: tuple[float, ...]
+    format: int = FORMAT
+
+    def metadata(self) -> dict[str, str]:
+        return {
+            _KEY: msgspec.json.encode(self).decode(),
+            "classes": msgspec.json.encode(self.schema.classes).decode(),
+        }
+
+    @classmethod
+    def from_metadata(cls, metadata: dict[str, str]) -> "Manifest":
+        try:
+            manifest = msgspec.json.decode(metadata.get(_KEY, ""), type=cls)
+        except msgspec.DecodeError as error:
+            raise ReleaseError(f"the model has no readable manifest: {error}") from error
+        if manifest.format != FORMAT:
+            raise ReleaseError(f"the model has format {manifest.format}; upgrade Siftline")
+        return manifest
+
+
+def known_input(layout: Layout) -> Array:
+    """A batch of one made-up sample, the same on every machine. It reveals nobody's data."""
+    noise = hashlib.shake_128(b"siftline").digest(int(np.prod(layout.shape)))
+    values = np.frombuffer(noise, np.uint8).reshape(1, *layout.shape)
+    return values if isinstance(layout, Images) else (values % 2).astype(layout.dtype)
+
+
+def fingerprint(probabilities: Array, embedding: Array) -> tuple[float, ...]:
+    """A few numbers from one sample's outputs. Probabilities alone can saturate and hide a fault."""
+    values = [*probabilities[0, :8], probabilities[0].max(), np.abs(embedding[0]).mean()]
+    return tuple(float(f"{value:.5g}") for value in values)
+
+
+def digest_of(model: bytes) -> bytes:
+    """The hash that identifies a release."""
+    return hashlib.sha256(model).digest()

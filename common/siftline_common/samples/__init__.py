@@ -1,0 +1,1 @@
+"""Samples: reading them, preparing them for a model, and coding them for the link."""

@@ -1,0 +1,1 @@
+"""The fleet simulator: the real cores, on a virtual clock or in real processes."""
