@@ -1,0 +1,57 @@
+"""Random changes that keep a sample's class. Each sample of a batch gets its own."""
+
+import math
+
+import torch
+from torch import Generator, Tensor
+from torch.nn import functional
+
+from siftline_common.schema import Images, Layout, Sequences, Table
+
+_SHIFT = 0.08  # of each side
+_TURN_RADIANS = math.radians(12)
+_ZOOM = 0.12
+_GAIN = 0.15
+_BLANKS = 0.02
+
+
+def augment(batch: Tensor, layout: Layout, generator: Generator, *, flips: bool) -> Tensor:
+    """A changed float copy of a batch of prepared samples, of the same shape."""
+    match layout:
+        case Images():
+            return _warp(batch, generator, flips)
+        case Sequences():
+            gains = 1 + _uniform(_GAIN, generator, len(batch), 1, *batch.shape[2:])
+            return _blank(batch * gains, generator)
+        case Table():
+            return _blank(batch, generator)
+
+
+def _uniform(limit: float, generator: Generator, *shape: int) -> Tensor:
+    return torch.empty(shape).uniform_(-limit, limit, generator=generator)
+
+
+def _blank(batch: Tensor, generator: Generator) -> Tensor:
+    """Sites will meet missing values even where the stored samples have none."""
+    return batch.masked_fill(torch.rand(batch.shape, generator=generator) < _BLANKS, math.nan)
+
+
+def _warp(batch: Tensor, generator: Generator, flips: bool) -> Tensor:
+    count, rows, columns = batch.shape[:3]
+    turn = _uniform(_TURN_RADIANS, generator, count)
+    zoom = 1 + _uniform(_ZOOM, generator, count, 1, 2)
+    if flips:
+        zoom[:, :, 0] *= 2 * torch.randint(2, (count, 1), generator=generator) - 1
+    # The grid runs from -1 to 1 along both sides, so a true rotation needs their ratio.
+    cos, sin, ratio = turn.cos(), turn.sin(), rows / columns
+    linear = torch.stack([cos, sin / ratio, -sin * ratio, cos], dim=1).view(count, 2, 2) * zoom
+    shift = _uniform(2 * _SHIFT, generator, count, 1, 2)
+    centres = torch.cartesian_prod(_pixel_centres(rows), _pixel_centres(columns)).flip(1)
+    grid = (centres @ linear + shift).view(count, rows, columns, 2)
+    pixels = batch.reshape(count, rows, columns, -1).permute(0, 3, 1, 2).float()
+    warped = functional.grid_sample(pixels, grid, padding_mode="border", align_corners=False)
+    return warped.permute(0, 2, 3, 1).reshape(batch.shape)
+
+
+def _pixel_centres(side: int) -> Tensor:
+    return (2 * torch.arange(side) + 1) / side - 1

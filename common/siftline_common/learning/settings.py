@@ -1,0 +1,29 @@
+"""The `[training]` section of the config. This module does not import torch."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+
+class TrainingSettings(Struct, frozen=True, forbid_unknown_fields=True):
+    steps: Annotated[
+        int, Meta(gt=0, description="The most optimiser steps in a retrain. More take longer.")
+    ] = 800
+    epochs: Annotated[
+        int, Meta(gt=0, description="The most passes over the samples. More fit small sets closer.")
+    ] = 40
+    batch_size: Annotated[
+        int, Meta(gt=1, description="Samples in a step. More make steps steadier and slower.")
+    ] = 64
+    learning_rate: Annotated[
+        float, Meta(gt=0, description="The peak step size. More moves further from the last model.")
+    ] = 0.004
+    width: Annotated[
+        int, Meta(gt=0, description="Network size. More can learn more, and makes releases larger.")
+    ] = 16
+    flips: Annotated[
+        bool, Meta(description="Also train on mirrored images. It helps photos and harms writing.")
+    ] = False
+    threads: Annotated[
+        int, Meta(gt=0, description="Threads for training. More help only while cores are idle.")
+    ] = 1
