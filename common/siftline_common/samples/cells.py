@@ -1,0 +1,142 @@
+"""A table's cells as the numbers that a model takes. Files and live rows both come through here."""
+
+import difflib
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from siftline_common.errors import InputError
+from siftline_common.samples.labels import fold, scalar_text, tidy
+from siftline_common.schema import Array, Column
+
+_MISSING = frozenset(
+    {"", "-", "--", "–", "—", "?", ".", "na", "n/a", "n.a.", "<na>", "nan", "null", "\\n"}
+    | {"#n/a", "#div/0!", "#value!", "#num!", "#ref!", "#name?", "#null!"}
+)
+_CURRENCY = re.compile(r"^([-+]?)[$€£¥₹] ?| ?[$€£¥₹]$")
+_NUMBER = {
+    mark: re.compile(
+        rf"[-+]?(?:\d*|[1-9]\d{{0,2}}(?:[{group} '\u2019]\d{{3}})+)"
+        rf"(?:[{mark}]\d*)?(?:[eE][-+]?\d+)?"
+    )
+    for mark, group in (".,", ",.")
+}
+_AS_PYTHON = {
+    ".": str.maketrans("", "", ", '\u2019"),
+    ",": str.maketrans(",", ".", ". '\u2019"),
+}
+
+
+def is_missing(text: str) -> bool:
+    """Whether a tidy cell says "no value". "None" does not: it is often a category."""
+    return text.lower() in _MISSING
+
+
+def read_number(text: str, mark: str) -> float | None:
+    """A number as spreadsheets show it, with this decimal mark. NaN if missing, None if text.
+
+    >>> read_number("1.234,5", ","), read_number("$1,200", "."), read_number("5%", ".")
+    (1234.5, 1200.0, 0.05)
+    """
+    if "_" in text:  # Python reads the code "1_2" as twelve.
+        return None
+    if mark == "." or "." not in text:
+        try:
+            return float(text)
+        except ValueError:
+            pass
+    text = tidy(text).replace("−", "-")
+    if is_missing(text) or text.lower() == "none":
+        return math.nan
+    divisor = 1
+    if text[0] == "(" and text[-1] == ")":
+        text, divisor = text[1:-1], -1
+    if text.endswith("%"):
+        text, divisor = text[:-1].rstrip(), divisor * 100
+    text = _CURRENCY.sub(r"\1", text)
+    try:
+        return (
+            float(text.translate(_AS_PYTHON[mark])) / divisor
+            if _NUMBER[mark].fullmatch(text)
+            else None
+        )
+    except ValueError:
+        return None
+
+
+def cell_number(value: Any) -> float:
+    """The number in a cell that stands alone, with no file around it to show the decimal mark."""
+    if value is None:
+        return math.nan
+    if not isinstance(value, str):
+        try:
+            return float(value)
+        except OverflowError:
+            return math.nan
+        except (TypeError, ValueError):
+            value = scalar_text(value)
+    point = read_number(value, ".")
+    if point is not None and "," not in value:
+        return point
+    comma = read_number(value, ",")
+    if point is not None and comma is not None:
+        raise InputError(f"the comma in {value!r} could mark decimals or thousands; pass a number")
+    number = comma if point is None else point
+    if number is None:
+        raise InputError(f"{value[:40]!r} is not a number")
+    return number
+
+
+class Categories:
+    """Positions among a column's categories. A missing or unseen one is NaN."""
+
+    def __init__(self, column: Column) -> None:
+        names = column.categories or ()
+        self._positions = {fold(name): float(place) for place, name in enumerate(names)}
+
+    def position(self, value: object) -> float:
+        return self._positions.get(fold(scalar_text(value)), math.nan)
+
+
+def finite_float32(values: Any) -> Array:
+    """A fresh array in which whatever is infinite, or too large for float32, is missing."""
+    with np.errstate(over="ignore"):
+        numbers = np.array(values, np.float32, order="C")
+    numbers[np.isinf(numbers)] = np.nan
+    return numbers
+
+
+def find_column(name: str, names: Sequence[str], taken: Sequence[str] = ()) -> int | None:
+    """The place of `name` among tidy `names`.
+
+    Letter case is forgiven, except towards a name that `taken` lists as another column's.
+    """
+    name = tidy(name)
+    places = [place for place, other in enumerate(names) if other == name] or [
+        place
+        for place, other in enumerate(names)
+        if other.casefold() == name.casefold() and other not in taken
+    ]
+    if len(places) > 1:
+        raise InputError(
+            f"columns {places[0] + 1} and {places[1] + 1} are both named {name!r}; rename one"
+        )
+    return places[0] if places else None
+
+
+def list_names(names: Sequence[str], most: int = 20) -> str:
+    """Long lists keep both ends, since the label is usually first or last."""
+    names = [name for name in names if name]
+    if len(names) > most:
+        names = [*names[: most // 2], f"({len(names) - most} more)", *names[-most // 2 :]]
+    return ", ".join(names) or "none"
+
+
+def no_such_column(name: str, names: Sequence[str]) -> str:
+    by_folded = {other.casefold(): other for other in names if other != name}
+    for nearest in difflib.get_close_matches(name.casefold(), by_folded, 1):
+        return f"there is no column {name!r}; the nearest is {by_folded[nearest]!r}"
+    return f"there is no column {name!r}; the columns are {list_names(names)}"

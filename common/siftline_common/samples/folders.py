@@ -1,0 +1,146 @@
+"""Folders of images."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from siftline_common.errors import InputError
+from siftline_common.samples.dataset import Data, Dataset
+from siftline_common.samples.images import fit, open_picture, resize
+from siftline_common.samples.labels import label_text, natural_order
+from siftline_common.schema import MAX_SAMPLE_BYTES, Images
+
+# The last three cannot be decoded, but they are photos, so their owner should hear of each one.
+IMAGE_SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}
+    | {".pbm", ".pgm", ".ppm", ".heic", ".heif", ".jxl"}
+)
+_SYSTEM_NAMES = frozenset({"__macosx", "@eadir", "thumbs.db", "desktop.ini"})
+
+
+def read_folder(root: Path, layout: Images | None, image_size: int) -> Data:
+    if image_size < 1 or 3 * image_size**2 > MAX_SAMPLE_BYTES:
+        most = int((MAX_SAMPLE_BYTES / 3) ** 0.5)
+        raise InputError(f"the image size must be from 1 to {most}, not {image_size}")
+    reader = _Reader(root, image_size)
+    train_folder, test_folder = reader.find_parts()
+    files = reader.labelled_files(train_folder)
+    if not files:
+        raise InputError("there are no images in it; give a folder of class folders of images")
+    if layout is None and files[0][1] is None:
+        raise InputError("its images have no labels; put them in one folder for each class")
+    train = reader.read(files, layout)
+    if train is None:
+        raise InputError(f"none of its images can be read; the first is {reader.skipped[0]}")
+    assert isinstance(train.layout, Images)
+    test = reader.read(reader.labelled_files(test_folder), train.layout) if test_folder else None
+    if test_folder and test is None:
+        reader.notes.append(f"{test_folder.name}/ has no readable images, so there is no test data")
+    if reader.strays:
+        reader.notes.append(
+            f"files that are not images are left out: {len(reader.strays):,}, "
+            f"such as {reader.strays[0].relative_to(root)}"
+        )
+    return Data(train, test, reader.skipped, reader.notes)
+
+
+def _children(folder: Path) -> tuple[list[Path], list[Path]]:
+    """Folders and files that are not hidden, in an order that is the same on every machine."""
+    with os.scandir(folder) as scan:
+        entries = [
+            (Path(entry), entry.is_dir())
+            for entry in sorted(scan, key=lambda entry: natural_order(entry.name))
+            if not entry.name.startswith(".") and entry.name.lower() not in _SYSTEM_NAMES
+        ]
+    return (
+        [path for path, is_folder in entries if is_folder],
+        [path for path, is_folder in entries if not is_folder],
+    )
+
+
+def _is_image(path: Path) -> bool:
+    return path.suffix.lower() in IMAGE_SUFFIXES
+
+
+def _is_grey(picture: Image.Image) -> bool:
+    pixels = np.asarray(picture)
+    return pixels.ndim == 2 or bool((pixels == pixels[..., :1]).all())
+
+
+@dataclass
+class _Reader:
+    root: Path
+    image_size: int
+    skipped: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    strays: list[Path] = field(default_factory=list)
+
+    def find_parts(self) -> tuple[Path, Path | None]:
+        """The folders of the training and the test images."""
+        folders = {folder.name.lower(): folder for folder in _children(self.root)[0]}
+        if "train" not in folders:
+            return self.root, None
+        others = [folder.name for name, folder in folders.items() if name not in ("train", "test")]
+        if others and not _children(folders["train"])[0]:
+            return self.root, None  # A class, as in bus/, car/ and train/.
+        self.notes += [f"{name}/ is left out: only train/ and test/ are read" for name in others]
+        return folders["train"], folders.get("test")
+
+    def labelled_files(self, part: Path) -> list[tuple[Path, str | None]]:
+        folders, files = _children(part)
+        loose = [path for path in files if _is_image(path)]
+        found = {folder: self._images_under(folder, (part.resolve(),)) for folder in folders}
+        if not any(found.values()):
+            return [(path, None) for path in loose]
+        if loose:
+            self.notes.append(
+                f"images outside the class folders are left out: {len(loose):,}, "
+                f"such as {loose[0].relative_to(self.root)}"
+            )
+        self.notes += [
+            f"{folder.relative_to(self.root)}/ has no images"
+            for folder, paths in found.items()
+            if not paths
+        ]
+        return [(path, label_text(folder.name)) for folder in folders for path in found[folder]]
+
+    def _images_under(self, folder: Path, parents: tuple[Path, ...]) -> list[Path]:
+        if folder.resolve() in parents:  # A link that leads back up.
+            return []
+        folders, files = _children(folder)
+        self.strays += [path for path in files if not _is_image(path)]
+        images = [path for path in files if _is_image(path)]
+        for inner in folders:
+            images += self._images_under(inner, (*parents, folder.resolve()))
+        return images
+
+    def read(self, files: list[tuple[Path, str | None]], layout: Images | None) -> Dataset | None:
+        square = (self.image_size, self.image_size)
+        pictures, labels, sizes = [], [], set()
+        for path, label in files:
+            try:
+                picture = open_picture(path, layout.shape if layout else square)
+            except InputError as error:
+                self.skipped.append(f"{path}: {error}")
+                continue
+            sizes.add((picture.height, picture.width))
+            # Shrink at once, to hold little in memory. One large image already settles the size.
+            if layout:
+                picture = resize(picture, *layout.shape[:2])
+            elif max(picture.size) > self.image_size:
+                picture = resize(picture, *square)
+            pictures.append(picture)
+            labels.append(label)
+        if not pictures:
+            return None
+        if layout is None:
+            size = sizes.pop()
+            size = square if sizes or max(size) > self.image_size else size
+            layout = Images(size if all(map(_is_grey, pictures)) else (*size, 3))
+        inputs = np.empty((len(pictures), *layout.shape), np.uint8)
+        for place, picture in enumerate(pictures):
+            inputs[place] = fit(picture, layout.shape)
+        return Dataset(layout, inputs, np.array(labels, object))

@@ -1,0 +1,143 @@
+"""Any picture as pixels of one shape. Files and live frames both come through here.
+
+`open_picture` gives what a viewer would show, in 8 bits; `fit` brings that to a layout's shape.
+"""
+
+import io
+import os
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from siftline_common.errors import InputError
+from siftline_common.schema import Array
+
+MAX_PIXELS = 80_000_000
+
+# Pillow knows many more, and hands some of them to outside programs.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
+_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
+# Below twice this side a JPEG is decoded whole, so it gives exactly what its pixel array would.
+_DRAFT_SIDE = 512
+
+
+def prepare_image(sample: object, shape: tuple[int, ...]) -> Array:
+    try:
+        return fit(open_picture(sample, shape), shape)
+    except InputError as error:
+        if isinstance(sample, str | os.PathLike):
+            raise InputError(f"{sample}: {error}") from None
+        raise
+
+
+def open_picture(sample: Any, shape: tuple[int, ...]) -> Image.Image:
+    """Upright, grey or RGB, with alpha only if `shape` has a channel for it."""
+    keep_alpha = _channels(shape) in (2, 4)
+    if isinstance(sample, bytes | bytearray | memoryview):
+        sample = io.BytesIO(sample)
+    try:
+        if isinstance(sample, Image.Image):
+            return _as_shown(sample, keep_alpha)
+        if isinstance(sample, str | os.PathLike | io.IOBase):
+            source: Any = sample
+            with Image.open(source, formats=_FORMATS) as image:
+                _check_size(*image.size)
+                side = max(_DRAFT_SIDE, 2 * max(shape[:2]))
+                image.draft(None, (side, side))
+                return _as_shown(image, keep_alpha)
+    except InputError:
+        raise
+    except UnidentifiedImageError:
+        raise InputError(f"not an image in a known format ({', '.join(_FORMATS)})") from None
+    except Image.DecompressionBombError:
+        raise InputError(f"the image is over the limit of {MAX_PIXELS:,} pixels") from None
+    except Exception as error:  # On damaged files, Pillow's decoders raise errors of many types.
+        cause = getattr(error, "strerror", None) or f"the image is damaged ({error})"
+        raise InputError(cause) from None
+    return _as_shown(_from_array(sample), keep_alpha)
+
+
+def resize(picture: Image.Image, height: int, width: int) -> Image.Image:
+    """The whole frame is squeezed in, since a crop could cut off the very thing to classify."""
+    if picture.size == (width, height):
+        return picture
+    return picture.resize((width, height), Image.Resampling.BILINEAR, reducing_gap=3)
+
+
+def fit(picture: Image.Image, shape: tuple[int, ...]) -> Array:
+    picture = resize(picture, shape[0], shape[1]).convert(_MODES[_channels(shape)])
+    return np.array(picture).reshape(shape)
+
+
+def _channels(shape: tuple[int, ...]) -> int:
+    return shape[2] if len(shape) == 3 else 1
+
+
+def _check_size(width: int, height: int) -> None:
+    if not 0 < width * height <= MAX_PIXELS:
+        raise InputError(f"the image is {width}×{height}; it must have 1 to {MAX_PIXELS:,} pixels")
+
+
+def _as_shown(image: Image.Image, keep_alpha: bool) -> Image.Image:
+    _check_size(*image.size)
+    image.load()
+    try:
+        image = ImageOps.exif_transpose(image)
+    except Exception:  # Damaged metadata is no reason to lose good pixels.
+        image = image.copy()
+    if image.mode == "F" or image.mode.startswith("I"):
+        pixels = np.asarray(image)
+        # Some 16-bit files open as 32-bit integers.
+        deep = image.mode == "I" and pixels.min() >= 0 and 255 < pixels.max() < 2**16
+        return Image.fromarray(_eight_bits(pixels.astype(np.uint16) if deep else pixels))
+    mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
+    if not image.has_transparency_data:
+        return image if image.mode == mode else image.convert(mode)
+    image = image.convert("RGBA")
+    if keep_alpha:
+        return image
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert(mode)
+
+
+def _from_array(sample: object) -> Image.Image:
+    try:
+        pixels = np.asarray(sample)
+    except (TypeError, ValueError):
+        pixels = np.asarray(None)
+    if pixels.dtype.kind not in "biuf" or pixels.ndim == 0:
+        raise InputError(
+            "an image is an array of pixels, a PIL image, encoded bytes or a path, "
+            f"not this {type(sample).__name__}"
+        )
+    if pixels.ndim not in (2, 3) or _channels(pixels.shape) not in _MODES:
+        raise InputError(
+            "an image array is H×W, or H×W×C with up to 4 channels last; "
+            f"this one has the shape {pixels.shape}"
+        )
+    _check_size(pixels.shape[1], pixels.shape[0])
+    if _channels(pixels.shape) == 1:
+        pixels = pixels.reshape(pixels.shape[:2])
+    return Image.fromarray(_eight_bits(pixels))
+
+
+def _eight_bits(pixels: Array) -> Array:
+    kind = pixels.dtype.kind
+    if pixels.dtype == np.uint8:
+        return pixels
+    if kind == "b":
+        return pixels.astype(np.uint8) * np.uint8(255)
+    if kind == "u" and pixels.itemsize == 2:
+        return (pixels >> 8).astype(np.uint8)
+    low, high = pixels.min(), pixels.max()
+    if low >= 0 and high <= 255:
+        whole = kind != "f" or np.array_equal(pixels, np.rint(pixels))
+        if not whole and high <= 1:
+            return np.asarray(np.rint(pixels * 255), np.uint8)
+        # Floats that are all 0 or 1 could be black and white, or black and nearly black.
+        if whole and not (kind == "f" and high == 1):
+            return pixels.astype(np.uint8)
+    raise InputError(
+        f"the scale of {pixels.dtype} pixels from {low:g} to {high:g} is unclear; "
+        "pass uint8 pixels from 0 to 255"
+    )

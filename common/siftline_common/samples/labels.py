@@ -1,0 +1,86 @@
+"""Labels as text, so that 7, 7.0 and " 7 " are one class wherever they come from."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from siftline_common.errors import InputError
+from siftline_common.schema import MAX_CLASSES, MAX_LABEL_CHARACTERS
+
+_WHOLE_NUMBER = re.compile(r"-?\d+\.0+")
+
+
+def tidy(text: str) -> str:
+    """Without the differences that nobody can see: stray spaces, and how accents are composed."""
+    if not text.isascii():
+        text = unicodedata.normalize("NFC", text).replace("\ufeff", "").replace("\u200b", "")
+    return " ".join(text.split())
+
+
+def scalar_text(value: object) -> str:
+    """The name that a value stands for. It is empty for None and NaN."""
+    if value is None or (isinstance(value, float | np.floating) and value != value):
+        return ""
+    text = tidy(value.decode(errors="replace") if isinstance(value, bytes) else str(value))
+    # Data frames turn a column of integers into floats as soon as one cell is empty.
+    return text.partition(".")[0] if "." in text and _WHOLE_NUMBER.fullmatch(text) else text
+
+
+def label_text(label: object) -> str | None:
+    """The class name for a label, or None for no label.
+
+    >>> label_text(7), label_text(7.0), label_text(" 7 "), label_text(float("nan"))
+    ('7', '7', '7', None)
+    """
+    if label is None:
+        return None
+    if not isinstance(label, str | int | float | bytes | np.generic):
+        if getattr(label, "shape", None) != ():
+            raise InputError(f"a label is one text or number, not a {type(label).__name__}")
+        label = np.asarray(label).item()
+    text = scalar_text(label)
+    if len(text) > MAX_LABEL_CHARACTERS:
+        raise InputError(
+            f"the label {text[:30]!r}... has {len(text)} characters; "
+            f"the limit is {MAX_LABEL_CHARACTERS}"
+        )
+    if not text.isascii():
+        # A file name that is not UTF-8 holds surrogates, which no message or database accepts.
+        text = text.encode(errors="replace").decode()
+    return text or None
+
+
+def natural_order(text: str) -> tuple[list[str | int], str]:
+    """A sort key that puts "2" before "10"."""
+    parts = re.split(r"(\d{1,100})", text.casefold())
+    return [int(part) if place % 2 else part for place, part in enumerate(parts)], text
+
+
+def class_names(labels: Iterable[str | None]) -> tuple[str, ...]:
+    """The distinct labels in natural order.
+
+    >>> class_names(["10", None, "2", "10"])
+    ('2', '10')
+    """
+    names = {str(label) for label in set(labels) if label is not None}
+    if len(names) > MAX_CLASSES:
+        raise InputError(
+            f"there are {len(names):,} different labels, and the limit is {MAX_CLASSES:,} classes; "
+            "is the label a measurement or an identifier?"
+        )
+    return tuple(sorted(names, key=natural_order))
+
+
+def fold(text: str) -> str:
+    """Equal for texts that differ in letter case only. "a" and "A" stay apart, as in alphabets."""
+    return text.casefold() if len(text) > 1 else text
+
+
+def usual_spellings(counts: Mapping[str, int]) -> dict[str, str]:
+    """For each text, the most frequent of those that differ from it in letter case only."""
+    usual: dict[str, str] = {}
+    for text in sorted(counts, key=lambda text: -counts[text]):
+        usual.setdefault(fold(text), text)
+    return {text: usual[fold(text)] for text in counts}

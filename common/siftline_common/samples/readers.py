@@ -1,0 +1,100 @@
+"""Data on disk as prepared samples: image folders, .npz archives and CSV tables."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from siftline_common.errors import InputError
+from siftline_common.samples.arrays import read_arrays
+from siftline_common.samples.cells import list_names
+from siftline_common.samples.dataset import Data, Dataset
+from siftline_common.samples.folders import read_folder
+from siftline_common.samples.labels import class_names
+from siftline_common.samples.tables import read_table, read_table_as
+from siftline_common.schema import MAX_SAMPLE_BYTES, Images, Layout, Table, sample_bytes
+from siftline_common.units import format_size
+
+__all__ = ["Data", "Dataset", "class_names", "read_data"]
+
+
+def read_data(
+    path: Path,
+    *,
+    label: str | None = None,
+    site_column: str | None = None,
+    ignore: Sequence[str] = (),
+    layout: Layout | None = None,
+    image_size: int = 64,
+) -> Data:
+    """Read `path`. Every error and note starts with it.
+
+    Without `layout`, one is inferred from the training part, which must have labels. With it, the
+    data is prepared to that layout, and labels and sites may be absent.
+    """
+    try:
+        data = _read(Path(path), label, site_column, ignore, layout, image_size)
+        notes = data.notes + (_check_new(data) if layout is None else [])
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    except OSError as error:
+        raise InputError(f"{error.filename or path}: {error.strerror or error}") from None
+    test = data.test
+    if test is not None and not any(test.labels):
+        notes.append("the test samples have no labels, and are left out")
+        test = None
+    return Data(data.train, test, data.skipped, [f"{path}: {note}" for note in notes])
+
+
+def _read(
+    path: Path,
+    label: str | None,
+    site_column: str | None,
+    ignore: Sequence[str],
+    layout: Layout | None,
+    image_size: int,
+) -> Data:
+    if not path.exists():
+        raise InputError("there is no such file or folder")
+    name = path.name.lower()
+    if not path.is_dir():
+        if name.removesuffix(".gz").endswith((".csv", ".tsv")):
+            if layout is None:
+                return read_table(path, label, site_column, ignore)
+            if not isinstance(layout, Table):
+                raise _other_kind("a table", layout)
+            return read_table_as(path, layout, label, site_column)
+        if name.removesuffix(".gz").endswith(".svm"):
+            raise InputError("sparse rows in svmlight format are not supported")
+        if not name.endswith(".npz"):
+            raise InputError(
+                "this kind of file is not supported; give a folder of images, an .npz file, "
+                "or a table saved as .csv or .tsv, optionally with .gz"
+            )
+    if layout is None and (label or site_column or ignore):
+        raise InputError("--label, --site-column and --ignore are for .csv and .tsv files only")
+    if not path.is_dir():
+        return read_arrays(path, layout)
+    if layout is not None and not isinstance(layout, Images):
+        raise _other_kind("a folder of images", layout)
+    return read_folder(path, layout, image_size)
+
+
+def _other_kind(found: str, layout: Layout) -> InputError:
+    needed = "rows of a table" if isinstance(layout, Table) else type(layout).__name__.lower()
+    return InputError(f"this is {found}, and the model takes {needed}")
+
+
+def _check_new(data: Data) -> list[str]:
+    """Refuse data that no project can start from, and note what is merely odd."""
+    size = sample_bytes(data.train.layout)
+    if size > MAX_SAMPLE_BYTES:
+        raise InputError(
+            f"one sample takes {format_size(size)}, and the limit is "
+            f"{format_size(MAX_SAMPLE_BYTES)}; make the samples smaller"
+        )
+    classes = class_names(data.train.labels)
+    if not classes:
+        raise InputError("no sample has a label")
+    tested = () if data.test is None else class_names(data.test.labels)
+    if untaught := [name for name in tested if name not in classes]:
+        return [f"these classes have test samples only: {list_names(untaught)}"]
+    return []
