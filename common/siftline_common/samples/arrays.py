@@ -52,7 +52,7 @@ def _load(path: Path) -> tuple[dict[str, Array], list[str]]:
         if "allow_pickle" in str(error):
             raise InputError(
                 f"{name} holds Python objects, which are unsafe to load; "
-                f"save it as numbers or text, as in {name}.astype(str)"
+                "save it as an array of numbers or of text, with '' for no label"
             ) from None
         raise InputError(f"{name} is damaged, or not from numpy.savez ({error})") from None
 

@@ -1,6 +1,5 @@
 """A table's cells as the numbers that a model takes. Files and live rows both come through here."""
 
-import difflib
 import math
 import re
 from collections.abc import Sequence
@@ -48,7 +47,7 @@ def read_number(text: str, mark: str) -> float | None:
             return float(text)
         except ValueError:
             pass
-    text = tidy(text).replace("−", "-")
+    text = tidy(text).replace("−", "-").replace("\N{FULLWIDTH HYPHEN-MINUS}", "-")
     if is_missing(text) or text.lower() == "none":
         return math.nan
     divisor = 1
@@ -57,12 +56,10 @@ def read_number(text: str, mark: str) -> float | None:
     if text.endswith("%"):
         text, divisor = text[:-1].rstrip(), divisor * 100
     text = _CURRENCY.sub(r"\1", text)
+    if not _NUMBER[mark].fullmatch(text):
+        return None
     try:
-        return (
-            float(text.translate(_AS_PYTHON[mark])) / divisor
-            if _NUMBER[mark].fullmatch(text)
-            else None
-        )
+        return float(text.translate(_AS_PYTHON[mark])) / divisor
     except ValueError:
         return None
 
@@ -109,34 +106,9 @@ def finite_float32(values: Any) -> Array:
     return numbers
 
 
-def find_column(name: str, names: Sequence[str], taken: Sequence[str] = ()) -> int | None:
-    """The place of `name` among tidy `names`.
-
-    Letter case is forgiven, except towards a name that `taken` lists as another column's.
-    """
-    name = tidy(name)
-    places = [place for place, other in enumerate(names) if other == name] or [
-        place
-        for place, other in enumerate(names)
-        if other.casefold() == name.casefold() and other not in taken
-    ]
-    if len(places) > 1:
-        raise InputError(
-            f"columns {places[0] + 1} and {places[1] + 1} are both named {name!r}; rename one"
-        )
-    return places[0] if places else None
-
-
 def list_names(names: Sequence[str], most: int = 20) -> str:
     """Long lists keep both ends, since the label is usually first or last."""
     names = [name for name in names if name]
     if len(names) > most:
         names = [*names[: most // 2], f"({len(names) - most} more)", *names[-most // 2 :]]
     return ", ".join(names) or "none"
-
-
-def no_such_column(name: str, names: Sequence[str]) -> str:
-    by_folded = {other.casefold(): other for other in names if other != name}
-    for nearest in difflib.get_close_matches(name.casefold(), by_folded, 1):
-        return f"there is no column {name!r}; the nearest is {by_folded[nearest]!r}"
-    return f"there is no column {name!r}; the columns are {list_names(names)}"

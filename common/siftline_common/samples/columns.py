@@ -31,28 +31,25 @@ _IDENTIFIER_NAME = re.compile(r"(?i:(.*[ _.-])?(id|uuid|serial)|index|row|unname
 
 def decimal_marks(columns: Sequence[TextColumn], delimiter: str) -> list[str]:
     """Each column's decimal mark. Where "1,234" fits both, the other columns decide."""
-    with_commas = [
-        any("," in text and read_number(text, ",") is not None for text in column.texts)
-        for column in columns
-    ]
-    if not any(with_commas):
+    texts = (text for column in columns for text in column.texts if "," in text)
+    # Spreadsheets write semicolons where the comma marks decimals, so there "1.234" is in doubt.
+    if delimiter != ";" and all(read_number(text, ",") is None for text in texts):
         return ["."] * len(columns)
     evidence = [_weigh_marks(column) for column in columns]
     proven = {mark for mark, _ in evidence if mark}
     marks = []
-    for column, commas, (mark, unclear) in zip(columns, with_commas, evidence, strict=True):
+    for column, (mark, unclear) in zip(columns, evidence, strict=True):
         if mark or unclear is None:
             marks.append(mark or ".")
         elif len(proven) == 1:
             marks.append(min(proven))
         elif not proven and delimiter == ",":
             marks.append(".")
-        elif not proven and delimiter == ";" and commas:
-            marks.append(",")  # Decimal commas are the reason why spreadsheets write semicolons.
         else:
             raise InputError(
                 f"{column.place(unclear)}: {column.texts[unclear]!r} could have decimals or "
-                "thousands; save the numbers with a decimal point and no thousands separator"
+                "thousands; save the file with commas between cells, decimal points and no "
+                "thousands separators"
             )
     return marks
 
@@ -121,12 +118,11 @@ def _meant_as_numbers(cells: TextColumn, numbers: list[float | None], notes: lis
     found = {code: n for code, n in enumerate(numbers) if n is not None and not math.isnan(n)}
     words = [code for code, number in enumerate(numbers) if number is None]
     with_units = [code for code in words if _NUMBER_WITH_UNIT.fullmatch(cells.texts[code].strip())]
-    if len(with_units) > 0.9 * len(words) and (
-        len(with_units) > _MANY or any(re.search(r"\d[.,]\d", cells.texts[c]) for c in with_units)
-    ):
-        dates = all(_DATE_OR_TIME.fullmatch(cells.texts[code].strip()) for code in with_units)
-        return not dates
-    if not found:
+    if any(_DATE_OR_TIME.fullmatch(cells.texts[code].strip()) for code in with_units):
+        with_units = []
+    if len(with_units) > max(_MANY, 0.9 * len(words)):
+        return True
+    if not found and len(with_units) < len(words):
         return False
     number_cells, word_cells = (sum(counts[code] for code in codes) for codes in (found, words))
     # Doors that count 2, 3, 4 and "5 or more" are categories; one "broken" among readings is not.
@@ -137,8 +133,8 @@ def _meant_as_numbers(cells: TextColumn, numbers: list[float | None], notes: lis
         strays = len(found) >= len(words)
     if not strays:
         notes.append(
-            f"column {cells.name!r} mixes numbers with text such as "
-            f"{cells.texts[words[0]][:40]!r}, so its numbers are read as names"
+            f"column {cells.name!r} has text such as {cells.texts[words[0]][:40]!r}, "
+            "so it is read as categories, not numbers"
         )
     return strays
 
@@ -182,6 +178,8 @@ def _doubt(name: str, values: Array) -> str | None:
         return "is empty"
     if _IDENTIFIER_NAME.fullmatch(name):
         return "looks like an identifier"
+    if name.casefold() in ("date", "time", "datetime", "timestamp"):
+        return "looks like a point in time, which later samples will not share"
     if len(values) > _MANY and values[0] < values[-1] and (np.diff(values) >= 0).all():
         return "only ever rises, like an identifier or a time"
     return None

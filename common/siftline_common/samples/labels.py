@@ -16,7 +16,7 @@ def tidy(text: str) -> str:
     """Without the differences that nobody can see: stray spaces, and how accents are composed."""
     if not text.isascii():
         text = unicodedata.normalize("NFC", text).replace("\ufeff", "").replace("\u200b", "")
-    return " ".join(text.split())
+    return " ".join(text.replace("\0", "").split())
 
 
 def scalar_text(value: object) -> str:
@@ -74,12 +74,17 @@ def class_names(labels: Iterable[str | None]) -> tuple[str, ...]:
 
 
 def fold(text: str) -> str:
-    """Equal for texts that differ in letter case only. "a" and "A" stay apart, as in alphabets."""
-    return text.casefold() if len(text) > 1 else text
+    """Equal for texts that differ only in letter case, letter width or a final full stop.
+
+    "a" and "A" stay apart, because they are different classes in an alphabet.
+    """
+    if len(text) < 2:
+        return text
+    return unicodedata.normalize("NFKC", text).casefold().removesuffix(".")
 
 
 def usual_spellings(counts: Mapping[str, int]) -> dict[str, str]:
-    """For each text, the most frequent of those that differ from it in letter case only."""
+    """For each text, the most frequent of those that fold to the same."""
     usual: dict[str, str] = {}
     for text in sorted(counts, key=lambda text: -counts[text]):
         usual.setdefault(fold(text), text)

@@ -7,14 +7,7 @@ from typing import Any
 import numpy as np
 
 from siftline_common.errors import InputError
-from siftline_common.samples.cells import (
-    Categories,
-    cell_number,
-    find_column,
-    finite_float32,
-    list_names,
-    no_such_column,
-)
+from siftline_common.samples.cells import Categories, cell_number, finite_float32, list_names
 from siftline_common.samples.labels import tidy
 from siftline_common.schema import Array, Table
 
@@ -68,20 +61,15 @@ class RowCoder:
         try:
             return [row[name] for name in self._names]
         except KeyError:
-            keys, values = [tidy(str(key)) for key in row], list(row.values())
-        exact = {key: place for place, key in enumerate(keys)}
-        cells = []
-        for name in self._names:
-            place = exact[name] if name in exact else find_column(name, keys, self._names)
-            if place is None:
-                spare = [key for key in keys if key not in self._names]
-                raise InputError(
-                    f"in the row, {no_such_column(name, spare)}"
-                    if len(spare) == len(keys)
-                    else f"the row has no column {name!r}; pass None for a missing value"
-                )
-            cells.append(values[place])
-        return cells
+            row = {tidy(str(key)): value for key, value in row.items()}
+        spare = {key.casefold(): key for key in row.keys() - self._names}
+        keys = [name if name in row else spare.get(name.casefold()) for name in self._names]
+        if None in keys:
+            raise InputError(
+                f"the row has no column {self._names[keys.index(None)]!r} (pass None for a "
+                f"missing value); it has {list_names(list(row))}"
+            )
+        return [row[key] for key in keys]
 
     def _by_position(self, row: Any) -> Any:
         if hasattr(row, "__array__"):

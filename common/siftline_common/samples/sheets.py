@@ -68,9 +68,9 @@ def read_sheet(path: Path, known_names: Sequence[str]) -> Sheet:
     if not head:
         raise InputError("the file is empty")
     header_line, header = head[-1]
-    notes = [f"the header is on line {header_line}; the lines above it are left out"] * (
-        len(head) > 1
-    )
+    notes = []
+    if len(head) > 1:
+        notes.append(f"the header is on line {header_line}; the lines above it are left out")
 
     codes_of: list[dict[str, int]] = [defaultdict(itertools.count().__next__) for _ in header]
     codes = [array("i") for _ in header]

@@ -1,5 +1,6 @@
 """Tables in CSV files: which column is the label, the site or an input."""
 
+import difflib
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -8,10 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from siftline_common.errors import InputError
-from siftline_common.samples.cells import find_column, is_missing, list_names, no_such_column
+from siftline_common.samples.cells import is_missing, list_names
 from siftline_common.samples.columns import column_values, decimal_marks, infer_column
 from siftline_common.samples.dataset import Data, Dataset
-from siftline_common.samples.labels import label_text, usual_spellings
+from siftline_common.samples.labels import label_text, tidy, usual_spellings
 from siftline_common.samples.sheets import Sheet, TextColumn, read_sheet
 from siftline_common.schema import Array, Table
 
@@ -36,7 +37,7 @@ def read_table(path: Path, label: str | None, site: str | None, ignore: Sequence
     inputs = []
     for place, cells in enumerate(sheet.columns):
         if place not in unused and cells.name:
-            find_column(cells.name, names)  # Refuses a name that is there twice.
+            _find(cells.name, names)  # Refuses a name that is there twice.
             inputs.append(cells)
         elif place not in unused and any(map(str.strip, cells.texts)):
             notes.append(f"column {place + 1} has no name, and is left out")
@@ -60,7 +61,7 @@ def read_table_as(path: Path, layout: Table, label: str | None, site: str | None
     names = [column.name for column in sheet.columns]
     inputs = []
     for name in wanted:
-        place = find_column(name, names, wanted)
+        place = _find(name, names, wanted)
         if place is None:
             raise InputError(
                 f"there is no column {name!r}, which the model needs; "
@@ -73,18 +74,39 @@ def read_table_as(path: Path, layout: Table, label: str | None, site: str | None
         column_values(cells, column, mark, notes)
         for cells, column, mark in zip(inputs, layout.columns, marks, strict=True)
     ]
-    label_place = find_column(label, names, wanted) if label else None
+    label_place = _find(label, names, wanted) if label else None
     if label and label_place is None:
         notes.append(f"there is no column {label!r}, so the rows are unlabelled")
-    site_place = find_column(site, names) if site else None
+    site_place = _find(site, names) if site else None
     return _data(sheet, layout, values, label_place, site_place, notes)
 
 
+def _find(name: str, names: Sequence[str], taken: Sequence[str] = ()) -> int | None:
+    """The place of `name` among tidy `names`.
+
+    Letter case is forgiven, except towards a name that `taken` lists as another column's.
+    """
+    name = tidy(name)
+    places = [place for place, other in enumerate(names) if other == name] or [
+        place
+        for place, other in enumerate(names)
+        if other.casefold() == name.casefold() and other not in taken
+    ]
+    if len(places) > 1:
+        raise InputError(
+            f"columns {places[0] + 1} and {places[1] + 1} are both named {name!r}; rename one"
+        )
+    return places[0] if places else None
+
+
 def _place(name: str, names: Sequence[str], option: str) -> int:
-    place = find_column(name, names)
-    if place is None:
-        raise InputError(f"{option}: {no_such_column(name, names)}")
-    return place
+    place = _find(name, names)
+    if place is not None:
+        return place
+    by_folded = {other.casefold(): other for other in names}
+    near = difflib.get_close_matches(name.casefold(), by_folded, 1)
+    hint = f"the nearest is {by_folded[near[0]]!r}" if near else f"it has {list_names(names)}"
+    raise InputError(f"{option}: there is no column {name!r}; {hint}")
 
 
 def _data(
