@@ -41,6 +41,8 @@ def against_bytes(curves: Sequence[Curve], x_title: str) -> Figure | None:
     if 0 < 10 * min(ends) < max(ends):
         axis |= {"type": "log", "dtick": 1}
         x_title += " (log scale)"
+    elif max(ends) == 0:
+        axis["range"] = [0, 1000]  # left alone, plotly would count in thousandths of a byte
     else:
         axis["rangemode"] = "tozero"
     return _figure(traces, x_title, axis)
@@ -88,6 +90,13 @@ def _traces(curves: Sequence[Curve]) -> list[dict[str, Any]]:
     return traces
 
 
+def _accuracy_range(traces: list[dict[str, Any]]) -> list[float]:
+    """Plotly's own range passes 100% around a flat curve."""
+    values = [y for trace in traces for y in trace["y"]]
+    margin = max(0.06 * (max(values) - min(values)), 0.001)
+    return [max(0, min(values) - margin), min(1, max(values) + margin)]
+
+
 def _figure(traces: list[dict[str, Any]], x_title: str, x_axis: dict[str, Any]) -> Figure:
     # Fixed ranges leave a finger free to scroll the page.
     axis = {"gridcolor": _GRID, "zeroline": False, "fixedrange": True, "automargin": True}
@@ -97,8 +106,10 @@ def _figure(traces: list[dict[str, Any]], x_title: str, x_axis: dict[str, Any]) 
             "height": 280 + _LEGEND_ROW_PX * len(traces),
             "margin": {"l": 44, "r": 16, "t": 8, "b": 44},
             "font": {"family": "system-ui, sans-serif", "size": 12, "color": "#46525f"},
-            "xaxis": axis | x_axis | {"title": {"text": x_title, "standoff": 8}},
-            "yaxis": axis | {"tickformat": ".2~%"},
+            "xaxis": axis
+            | x_axis
+            | {"title": {"text": x_title, "standoff": 8, "font": {"size": 12}}},
+            "yaxis": axis | {"tickformat": ".2~%", "range": _accuracy_range(traces)},
             "showlegend": len(traces) > 1,
             "legend": {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom"},
             "hoverlabel": {"namelength": -1},

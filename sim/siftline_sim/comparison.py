@@ -78,11 +78,12 @@ def write_comparison(arms: Arms, out: Path) -> list[Summary]:
 
 def comparison_table(summaries: list[Summary]) -> Table:
     metric = summaries[0].metric if summaries else "accuracy"
-    numbers = (_METRIC_NAMES[metric], "Sent", "Up", "Down")
+    # Headers on two lines leave room for the arms' names in 80 columns.
+    numbers = (_METRIC_NAMES[metric].replace(" ", "\n"), "Samples\nsent", "Up", "Down")
     table = Table(
         Column("Arm", overflow="fold"),
         *(Column(header, justify="right") for header in numbers),
-        Column("Difference in points (95% interval)", overflow="fold"),
+        Column("Difference in points\n(95% interval)", overflow="fold"),
         box=box.SIMPLE_HEAD,
         pad_edge=False,
         collapse_padding=True,
@@ -108,7 +109,7 @@ def _describe_difference(summary: Summary) -> str:
     if summary.interval is not None:
         low, high = summary.interval
         text += f" ({format_points(low)} to {format_points(high)})"
-    return f"{text}\nagainst {summary.baseline}"
+    return f"{text}\nvs {summary.baseline}"
 
 
 def _shared_seeds(arms: Arms) -> list[int]:

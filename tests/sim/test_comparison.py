@@ -115,13 +115,23 @@ def test_a_seed_with_fewer_rounds_stays_in_the_mean_curve(tmp_path):
     assert points(both) == [[(1200, 0.375), (2500, 0.75)]]
 
 
+@pytest.mark.parametrize(("most_bytes", "scale"), [(5000, None), (50_000, "log")])
+def test_bytes_go_on_a_log_scale_when_one_arm_dwarfs_another(most_bytes, scale, tmp_path):
+    arms = {
+        str(size): arm("auto", 0.9, rounds=[Round(0, 1, 0, 0.9, None, 0, size, 0)])
+        for size in (1000, most_bytes)
+    }
+    write_comparison(arms, tmp_path)
+    assert read_page(tmp_path).figures[0]["layout"]["xaxis"].get("type") == scale
+
+
 def test_the_terminal_table_prints_names_as_they_are(tmp_path):
     arms = {"[/x]": arm("random", 0.8, 0.8), "[red]:cat:": arm("auto", 0.9, 0.9)}
     console = Console(file=io.StringIO(), width=80)
     console.print(comparison_table(write_comparison(arms, tmp_path)))
     text = " ".join(console.file.getvalue().split())
     assert "[/x] 80.00% 100 50 kB 200 kB baseline" in text
-    assert "[red]:cat: 90.00% 100 50 kB 200 kB +10.00 (+10.00 to +10.00) against [/x]" in text
+    assert "[red]:cat: 90.00% 100 50 kB 200 kB +10.00 (+10.00 to +10.00) vs [/x]" in text
 
 
 def test_a_browser_shows_the_names_of_arms_as_text_in_legends(chromium, tmp_path):

@@ -136,6 +136,12 @@ def test_charts_plot_accuracy_against_uplink_both_directions_and_hours(page):
     assert points(timeline) == [[(12, 0.85), (24, 0.95)], [(12, 0.79), (24, 0.77)]]
 
 
+def test_axes_stay_sensible_around_a_lone_perfect_round(page):
+    layout = page(make_outcome(rounds=[Round(0, 1, 0, 1.0, None, 0, 0, 500)])).figures[0]["layout"]
+    assert layout["yaxis"]["range"] == [0.999, 1]
+    assert layout["xaxis"]["range"] == [0, 1000]
+
+
 def test_kinds_of_bytes_are_listed_largest_first_and_sites_in_a_table(page):
     text = page(make_outcome()).text
     assert "samples 40 kB 80.0% audit 10 kB 20.0%" in text
