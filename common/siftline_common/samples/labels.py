@@ -89,3 +89,16 @@ def usual_spellings(counts: Mapping[str, int]) -> dict[str, str]:
     for text in sorted(counts, key=lambda text: -counts[text]):
         usual.setdefault(fold(text), text)
     return {text: usual[fold(text)] for text in counts}
+
+
+def respelled(labels: Iterable[str | None], classes: tuple[str, ...]) -> list[str | None]:
+    """Labels that fold to the same as a class take the class's spelling.
+
+    >>> respelled(["OK", None, "dent"], ("ok", "scratch"))
+    ['ok', None, 'dent']
+    """
+    labels = list(labels)
+    strangers = {label for label in set(labels).difference(classes) if label}
+    folded = {fold(name): name for name in classes} if strangers else {}
+    spelling = {label: folded.get(fold(label), label) for label in strangers}
+    return [label and spelling.get(label, label) for label in labels]

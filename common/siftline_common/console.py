@@ -1,0 +1,92 @@
+"""What the three commands share: exit codes, logging, signals and options."""
+
+import logging
+import signal
+import sqlite3
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from siftline_common.errors import InputError, SiftlineError
+
+if TYPE_CHECKING:
+    from siftline_common.samples.readers import Data
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+PATH = click.Path(path_type=Path)
+_EXTRAS = {
+    **dict.fromkeys(["amqtt", "onnx", "safetensors", "torch"], "central"),
+    **dict.fromkeys(["jinja2", "plotly", "scipy", "sklearn"], "sim"),
+}
+
+
+class Commands(click.Group):
+    """A group whose commands end a known failure with one message and no traceback."""
+
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except InputError as error:
+            message, code = str(error), 2
+        except (SiftlineError, sqlite3.OperationalError) as error:
+            message, code = str(error), 1
+        except ModuleNotFoundError as error:
+            extra = _EXTRAS.get((error.name or "").partition(".")[0])
+            if extra is None:
+                raise
+            message, code = f"{error.name} is missing; install Siftline with [{extra}]", 2
+        except OSError as error:
+            if error.filename is None:
+                raise
+            message, code = f"{error.filename}: {error.strerror}", 2
+        click.echo(f"Error: {message}", err=True)
+        sys.exit(code)
+
+
+def options(*decorators: Callable[[Any], Any]) -> Callable[[Function], Function]:
+    """Several click options as one decorator."""
+
+    def apply(function: Function) -> Function:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return apply
+
+
+table_options = options(
+    click.option("--label", metavar="COL", help="The column of a table that holds the label."),
+    click.option("--site-column", metavar="COL", help="The column that names each row's site."),
+    click.option("--ignore", metavar="COL", multiple=True, help="A column to leave out. Repeats."),
+)
+set_option = click.option(
+    "--set", "pairs", metavar="KEY=VALUE", multiple=True, help="Change any setting. Repeats."
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
+
+
+def tell_about(data: "Data") -> None:
+    """Name the files that were skipped, and pass on what the reader noticed."""
+    if data.skipped:
+        click.echo(f"Skipped {len(data.skipped)} unreadable file(s):", err=True)
+    for line in [f"  {line}" for line in data.skipped] + [f"Note: {n}" for n in data.notes]:
+        click.echo(line, err=True)
+
+
+def start_logging() -> None:
+    logging.basicConfig(
+        level=logging.INFO, format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S"
+    )
+
+
+def stop_on_signal() -> threading.Event:
+    """An event that SIGINT and SIGTERM set, in place of ending the process."""
+    stop = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        # Another thread sets it: the main one may be holding the event's lock when interrupted.
+        signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
+    return stop

@@ -1,0 +1,29 @@
+"""Loading a user's own code. The name must come from local settings, never from the network."""
+
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from siftline_common.errors import InputError
+
+
+def load_object(name: str) -> Any:
+    """The object that `module:object` or `file.py:object` names."""
+    source, _, attribute = name.rpartition(":")
+    try:
+        module = _run(Path(source)) if source.endswith(".py") else importlib.import_module(source)
+        return getattr(module, attribute)
+    except Exception as error:  # importing runs the user's code, which may raise anything
+        raise InputError(f"cannot load {name}: {type(error).__name__}: {error}") from error
+
+
+def _run(path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(f"siftline_plugin_{path.stem}", path)
+    assert spec is not None
+    assert spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,58 @@
+"""The invite: all that a site needs to join a project. It holds the site's secret key."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+
+from siftline_common.database import write_private
+from siftline_common.errors import InputError
+from siftline_common.protocol.framing import Broker, Endpoint, Topics
+from siftline_common.protocol.sealing import KEY_BYTES
+from siftline_common.site_settings import SiteSettings
+
+Key = Annotated[bytes, msgspec.Meta(min_length=KEY_BYTES, max_length=KEY_BYTES)]
+_MAX_FILE_BYTES = 100_000
+
+
+class Invite(msgspec.Struct, frozen=True):
+    """`settings` apply until the coordinator first answers."""
+
+    format: Literal[1]
+    site: str
+    project: str
+    address: str
+    broker: str
+    prefix: str
+    key: Key
+    coordinator_key: Key
+    settings: SiteSettings
+
+    def __post_init__(self) -> None:
+        Broker.from_url(self.broker)
+
+    def __repr__(self) -> str:
+        return f"<Invite for {self.site!r}>"
+
+    @property
+    def topics(self) -> Topics:
+        return Topics(self.prefix, self.project)
+
+    @property
+    def endpoint(self) -> Endpoint:
+        return self.topics.site(Broker.from_url(self.broker), self.address)
+
+    def write(self, path: Path) -> None:
+        write_private(path, msgspec.json.format(msgspec.json.encode(self)) + b"\n")
+
+    @classmethod
+    def read(cls, path: Path) -> "Invite":
+        try:
+            with path.open(encoding="utf-8-sig") as file:
+                return msgspec.json.decode(file.read(_MAX_FILE_BYTES), type=cls)
+        except OSError as error:
+            raise InputError(f"{path}: {error.strerror}") from error
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise InputError(
+                f"{path} is not an invite as `siftline-central invite` writes it: {error}"
+            ) from error

@@ -1,0 +1,112 @@
+"""Every message, as a MessagePack array whose first item is its tag.
+
+A site asks and the coordinator answers: CheckIn with State, Piece with Ack, Fetch with Chunks.
+The coordinator also sends State and Hello unasked. Any message may be lost or repeated.
+"""
+
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
+
+from siftline_common.release.manifest import MAX_MODEL_BYTES
+from siftline_common.schema import MAX_SAMPLE_BYTES
+from siftline_common.site_settings import SiteSettings
+
+CHUNK_BYTES = 32_000
+CHUNKS_PER_FETCH = 8
+MAX_PARCEL_BYTES = 2 * MAX_SAMPLE_BYTES
+MAX_PROBLEM_CHARACTERS = 200
+
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Tag = Annotated[bytes, Meta(max_length=6)]
+Problem = Annotated[str, Meta(max_length=MAX_PROBLEM_CHARACTERS)]
+
+
+def tag_of(digest: bytes) -> bytes:
+    """Enough of a hash to tell apart the few things that one site has in hand."""
+    return digest[:6]
+
+
+class Message(msgspec.Struct, frozen=True, array_like=True):
+    pass
+
+
+class CheckIn(Message, frozen=True, tag=0):
+    """What a site runs. `start` is new each time its agent starts; `serial` counts within it."""
+
+    start: Count
+    serial: Count
+    desired_number: Count
+    desired_tag: Tag
+    release: Count
+    problem: Problem = ""
+
+
+class Piece(Message, frozen=True, tag=1):
+    """Part or all of an encoded parcel, which is named by its hash."""
+
+    parcel: Tag
+    offset: Count
+    total: Annotated[int, Meta(gt=0, le=MAX_PARCEL_BYTES)]
+    data: Annotated[bytes, Meta(min_length=1)]
+
+
+class Fetch(Message, frozen=True, tag=2):
+    release: Tag
+    chunks: Annotated[
+        list[Annotated[int, Meta(ge=0, le=MAX_MODEL_BYTES // CHUNK_BYTES)]],
+        Meta(max_length=CHUNKS_PER_FETCH),
+    ]
+
+
+class Offer(Message, frozen=True):
+    """A release: its number, the SHA-256 of its ONNX file, and its size as it travels."""
+
+    number: Count
+    digest: bytes
+    size_bytes: Annotated[int, Meta(gt=0, le=MAX_MODEL_BYTES)]
+
+
+class Desired(Message, frozen=True):
+    """What one site should run. A site takes only a higher `number` than it has."""
+
+    project: str
+    address: str
+    number: Count
+    release: Offer
+    settings: SiteSettings
+
+
+class Signed(Message, frozen=True):
+    desired: bytes
+    signature: bytes
+
+
+class State(Message, frozen=True, tag=3):
+    """`serial` is that of the CheckIn answered, or 0. `signed` is None if the site has it."""
+
+    serial: Count
+    signed: Signed | None
+
+
+class Ack(Message, frozen=True, tag=4):
+    """The coordinator has committed `held` bytes of the parcel, or gives a `refusal` for good."""
+
+    parcel: Tag
+    held: Count
+    refusal: Problem = ""
+
+
+class Chunk(Message, frozen=True, tag=5):
+    release: Tag
+    index: Count
+    data: bytes
+
+
+class Hello(Message, frozen=True, tag=6):
+    """The coordinator has just connected, and may have missed something."""
+
+
+Uplink = CheckIn | Piece | Fetch
+Downlink = State | Ack | Chunk | Hello
