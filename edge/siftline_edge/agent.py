@@ -1,0 +1,260 @@
+"""The agent as a library: the shell that joins the core to threads, the clock and MQTT."""
+
+import logging
+import os
+import random
+import sqlite3
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any, Self
+
+from siftline_common.config import load_settings
+from siftline_common.database import own_folder
+from siftline_common.errors import InputError, SiftlineError
+from siftline_common.mqtt import MqttTransport
+from siftline_common.protocol.invite import Invite
+from siftline_common.release.runtime import Model
+from siftline_common.samples.prepare import label_text, prepare, prepare_batch
+from siftline_common.schema import MAX_LABEL_CHARACTERS, Array, Schema
+from siftline_edge import settings as own_settings
+from siftline_edge.core import AgentCore, Event, first_sample_id
+from siftline_edge.inbox import Inbox, Request
+from siftline_edge.predictor import Answer, observe
+from siftline_edge.selectors import Selector, load_selector
+from siftline_edge.settings import AgentSettings
+from siftline_edge.state import not_enrolled, open_site
+from siftline_edge.status import read_status
+
+log = logging.getLogger(__name__)
+_RECOVERY_S = 5.0
+
+
+class NoModelError(SiftlineError, TimeoutError):
+    """The site has not received its first release yet."""
+
+
+class Agent:
+    """A site's agent. Any number of threads may share it. Make one with `Agent.open`."""
+
+    @classmethod
+    def open(
+        cls,
+        folder: str | os.PathLike[str],
+        invite: str | os.PathLike[str] | None = None,
+        *,
+        selector: str | Selector | None = None,
+        settings: Mapping[str, Any] | None = None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> Self:
+        """Start the agent that lives in `folder`. It returns at once, with or without a link.
+
+        `invite` is needed the first time only. `selector` and `settings` override agent.toml.
+        `clock` gives monotonic seconds.
+        """
+        folder = Path(folder)
+        file = folder / own_settings.FILE
+        chosen = load_settings(
+            AgentSettings, file if file.exists() else None, (settings or {}).items()
+        )
+        if selector is None:
+            selector = chosen.selector or None
+        if isinstance(selector, str):
+            selector = load_selector(selector)
+        elif not isinstance(selector, Selector | None):
+            raise InputError("a selector is a name, or an object with a method score(batch)")
+        invited = None if invite is None else Invite.read(Path(invite))
+        if invited is None and not folder.is_dir():
+            raise not_enrolled(folder)
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with ExitStack() as resources:
+            resources.callback(own_folder(folder).release)
+            database = resources.enter_context(closing(open_site(folder, invited)))
+            return cls(folder, database, chosen, selector, clock, resources)
+
+    def __init__(
+        self,
+        folder: Path,
+        database: sqlite3.Connection,
+        settings: AgentSettings,
+        selector: Selector | None,
+        clock: Callable[[], float],
+        resources: ExitStack,
+    ) -> None:
+        rng = random.Random()
+        self._folder = folder
+        self._clock = clock
+        self._new_core: Callable[[], AgentCore] = lambda: AgentCore(
+            database, settings, selector, Model, clock(), rng
+        )
+        self._core = self._new_core()
+        self._model = self._core.model
+        self._swapped = threading.Condition()
+        self._inbox = Inbox(first_sample_id(rng))
+        self._transport = MqttTransport(self._core.state.invite.endpoint, self._inbox.put)
+        self._resources = resources.pop_all()
+        self._thread = threading.Thread(target=self._serve, name="siftline-agent", daemon=True)
+        self._thread.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def release(self) -> int | None:
+        """The number of the release that serves."""
+        return self._model.number if self._model else None
+
+    @property
+    def schema(self) -> Schema:
+        """The serving release's input layout and classes."""
+        return self._serving().schema
+
+    @property
+    def busy(self) -> bool:
+        """Whether the site awaits an answer from the coordinator."""
+        return self._inbox.ask(lambda core: core.busy).result()
+
+    def wait_for_model(self, timeout: float | None = None, *, release: int = 1) -> int:
+        """Wait until `release` or a later one serves, and return its number."""
+        with self._swapped:
+            if self._swapped.wait_for(lambda: (self.release or 0) >= release, timeout):
+                return self._serving().number
+        causes = self.status()["problems"] or ["is the coordinator running?"]
+        raise NoModelError(f"release {release} did not come in {timeout} s: {'; '.join(causes)}")
+
+    def predict(self, sample: Any, label: object = None, *, id: object = None) -> Answer:
+        """Answer one sample. `id` is the caller's own name for it, for labelling it later."""
+        model = self._serving()
+        inputs = prepare(model.schema.layout, sample)
+        labels = None if label is None else [label_text(label)]
+        return self._answer(model, inputs, labels, None if id is None else [_id_text(id)])[0]
+
+    def predict_batch(
+        self,
+        samples: Any,
+        labels: Iterable[object] | None = None,
+        *,
+        ids: Iterable[object] | None = None,
+    ) -> list[Answer]:
+        """Answer many samples, faster than one by one. Single labels and ids may be None."""
+        model = self._serving()
+        inputs = prepare_batch(model.schema.layout, samples)
+        texts = None if labels is None else [label_text(label) for label in labels]
+        names = None if ids is None else [None if i is None else _id_text(i) for i in ids]
+        for what, given in (("labels", texts), ("ids", names)):
+            if given is not None and len(given) != len(inputs):
+                raise InputError(f"{len(inputs)} samples came with {len(given)} {what}")
+        return self._answer(model, inputs, texts, names) if len(inputs) else []
+
+    def label(self, id: object, label: object) -> bool:
+        """Label an earlier sample. False if the id is unknown, or has left the label window."""
+        return self.label_batch([(id, label)])[0]
+
+    def label_batch(self, labels: Iterable[tuple[object, object]]) -> list[bool]:
+        """`label` for many (id, label) pairs. They are on disk when this returns."""
+        pairs = []
+        for id_, label in labels:
+            if (text := label_text(label)) is None:
+                raise InputError(f"the label for {id_!r} is empty")
+            pairs.append((_id_text(id_), text))
+        return self._inbox.ask(lambda core: core.label(pairs)).result()
+
+    def flush(self) -> None:
+        """Wait until every sample answered so far is scored, and on disk if it is kept."""
+        self._inbox.ask(lambda _: None).result()
+
+    def status(self) -> dict[str, Any]:
+        """What `siftline-edge status --json` prints, with all samples answered so far."""
+        if not self._inbox.closed:
+            self._inbox.ask(lambda _: None).exception()  # a failing disk is worth a status too
+        return read_status(self._folder)
+
+    def close(self) -> None:
+        """Save what is queued, and disconnect. What is unsent waits for the next start."""
+        self._inbox.close()
+        self._thread.join()
+        self._resources.close()
+
+    def _serving(self) -> Model:
+        if self._model is None:
+            raise NoModelError("this site has no model yet; call wait_for_model() first")
+        return self._model
+
+    def _answer(
+        self,
+        model: Model,
+        inputs: Array,
+        labels: list[str | None] | None,
+        names: list[str | None] | None,
+    ) -> list[Answer]:
+        observed = observe(model, inputs, labels, names)
+        self._inbox.put_observed(observed)
+        return observed.answers()
+
+    def _serve(self) -> None:
+        while not self._inbox.closed:
+            self._inbox.wait(self._core.wake_at - self._clock())
+            if not self._step(send=not self._inbox.closed):
+                self._recover()
+        self._transport.close()
+        self._step(send=False)
+
+    def _step(self, *, send: bool) -> bool:
+        events, requests = self._inbox.drain()
+        try:
+            self._carry_out(events, send=send)
+            events = []
+            results = [request.call(self._core) for request in requests]
+            if any(results):  # a label may have made something worth sending
+                self._carry_out([], send=send)
+        except Exception as error:  # a full disk, say; the site must go on predicting
+            log.exception("the agent cannot keep samples for now, and goes on predicting")
+            self._inbox.count_lost(events)
+            _fail(requests, error)
+            return False
+        if self._core.model not in (self._model, None):
+            with self._swapped:
+                self._model = self._core.model
+                self._swapped.notify_all()
+        for request, result in zip(requests, results, strict=True):
+            request.reply.set_result(result)
+        return True
+
+    def _carry_out(self, events: list[Event], *, send: bool) -> None:
+        for action in self._core.step(events, self._clock(), send=send):
+            self._transport.send(action)
+
+    def _recover(self) -> None:
+        """Build a new core from what was last committed."""
+        self._transport.close()
+        while True:
+            retry_at = time.monotonic() + _RECOVERY_S
+            while not self._inbox.closed and time.monotonic() < retry_at:
+                self._inbox.wait(retry_at - time.monotonic())
+                _fail(self._inbox.take_requests(), "it is recovering from an error")
+            try:
+                self._core = self._new_core()
+            except Exception as error:
+                log.error("the agent still cannot keep samples: %s", error)
+                if not self._inbox.closed:
+                    continue
+            return
+
+
+def _fail(requests: list[Request], cause: object) -> None:
+    for request in requests:
+        request.reply.set_exception(SiftlineError(f"the agent cannot save its state: {cause}"))
+
+
+def _id_text(id_: object) -> str:
+    text = str(id_)
+    if not 0 < len(text) <= MAX_LABEL_CHARACTERS or not text.isprintable():
+        raise InputError(
+            f"an id is 1 to {MAX_LABEL_CHARACTERS} printable characters: {text[:40]!r}"
+        )
+    return text

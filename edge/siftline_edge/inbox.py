@@ -1,0 +1,116 @@
+"""The bounded queue between callers' threads and the one thread that owns the core."""
+
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from siftline_common.errors import SiftlineError
+from siftline_common.transport import LinkEvent, Received
+from siftline_edge.core import AgentCore, Event, Overflowed
+from siftline_edge.predictor import Observed, merged
+
+QUEUE_BYTES = 64_000_000
+_ENTRY_BYTES = 600  # the Python objects around one batch
+_GATHER_S = 0.1  # predictions wait this long for company, and a crash can lose that much
+_LINK_EVENTS = 1000
+_LONGEST_WAIT_S = 600.0
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Request:
+    call: Callable[[AgentCore], Any]
+    reply: Future[Any]
+
+
+class Inbox:
+    def __init__(self, first_id: int) -> None:
+        self.closed = False
+        self._next_id = first_id
+        self._lock = threading.Lock()
+        self._anything = threading.Event()
+        self._urgent = threading.Event()
+        self._observed: list[Observed] = []
+        self._observed_bytes = 0
+        self._overflowed = 0
+        self._link: list[LinkEvent] = []
+        self._requests: list[Request] = []
+
+    def put_observed(self, batch: Observed) -> None:
+        """Give `batch` its ids, and queue it. Prediction never waits: overflow is counted."""
+        with self._lock:
+            self._refuse_if_closed()
+            batch.first_id = self._next_id
+            self._next_id += len(batch.inputs)
+            if self._observed_bytes >= QUEUE_BYTES:
+                self._overflowed += len(batch.inputs)
+                return
+            if not self._observed:
+                self._anything.set()
+            self._observed.append(batch)
+            self._observed_bytes += batch.inputs.nbytes + batch.embeddings.nbytes + _ENTRY_BYTES
+            if self._observed_bytes >= QUEUE_BYTES // 4:
+                self._hurry()
+
+    def put(self, event: LinkEvent) -> None:
+        with self._lock:
+            if len(self._link) < _LINK_EVENTS or not isinstance(event, Received):
+                self._link.append(event)  # the protocol makes up for a message dropped in a flood
+            self._hurry()
+
+    def ask(self, call: Callable[[AgentCore], Result]) -> Future[Result]:
+        """Have the core's thread run `call`, after all that is queued now."""
+        reply: Future[Result] = Future()
+        with self._lock:
+            self._refuse_if_closed()
+            self._requests.append(Request(call, reply))
+            self._hurry()
+        return reply
+
+    def close(self) -> None:
+        with self._lock:
+            self.closed = True
+            self._hurry()
+
+    def wait(self, timeout_s: float) -> None:
+        if self._anything.wait(min(timeout_s, _LONGEST_WAIT_S)):
+            self._urgent.wait(_GATHER_S)
+
+    def drain(self) -> tuple[list[Event], list[Request]]:
+        with self._lock:
+            observed, link, overflowed = self._observed, self._link, self._overflowed
+            self._observed, self._link, self._overflowed, self._observed_bytes = [], [], 0, 0
+            requests = self._take_requests()
+        return [*merged(observed), Overflowed(overflowed), *link], requests
+
+    def take_requests(self) -> list[Request]:
+        """Only the requests. Samples stay queued for when the core is back."""
+        with self._lock:
+            self._link.clear()
+            return self._take_requests()
+
+    def count_lost(self, events: Iterable[Event]) -> None:
+        """The core failed to commit `events`."""
+        with self._lock:
+            for event in events:
+                if isinstance(event, Observed):
+                    self._overflowed += len(event.inputs)
+                elif isinstance(event, Overflowed):
+                    self._overflowed += event.samples
+
+    def _take_requests(self) -> list[Request]:
+        requests, self._requests = self._requests, []
+        self._anything.clear()
+        self._urgent.clear()
+        return requests
+
+    def _hurry(self) -> None:
+        self._anything.set()
+        self._urgent.set()
+
+    def _refuse_if_closed(self) -> None:
+        if self.closed:
+            raise SiftlineError("this agent is closed")

@@ -1,0 +1,91 @@
+"""Prediction, which runs on the caller's thread, outside the core."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import msgspec
+import numpy as np
+
+from siftline_common.release.runtime import Model
+from siftline_common.schema import Array
+
+
+class Answer(msgspec.Struct, frozen=True, eq=False, gc=False):
+    """`probabilities` follows the order of the release's classes. Give `id` to `Agent.label`."""
+
+    id: str
+    label: str
+    confidence: float
+    probabilities: Array
+    release: int
+
+
+class Observed(msgspec.Struct, eq=False, gc=False):
+    """A batch that `model` answered. Its samples have consecutive ids from `first_id`.
+
+    Whoever queues it sets `first_id`. `names` are the ids that the caller gave.
+    """
+
+    model: Model
+    first_id: int
+    inputs: Array
+    probabilities: Array
+    embeddings: Array
+    labels: Sequence[str | None]
+    names: Sequence[str | None]
+
+    def answers(self) -> list[Answer]:
+        classes, release = self.model.schema.classes, self.model.number
+        rows = self.probabilities.copy()  # the caller may write to these; the core reads ours
+        return [
+            Answer(name or f"{id_:016x}", classes[best], rows.item(i, best), rows[i], release)
+            for i, (id_, name, best) in enumerate(
+                zip(itertools.count(self.first_id), self.names, rows.argmax(axis=1).tolist())
+            )
+        ]
+
+
+def observe(
+    model: Model,
+    inputs: Array,
+    labels: Sequence[str | None] | None = None,
+    names: Sequence[str | None] | None = None,
+) -> Observed:
+    nothing = [None] * len(inputs)
+    return Observed(model, 0, inputs, *model.run(inputs), labels or nothing, names or nothing)
+
+
+def merged(batches: Sequence[Observed]) -> Iterator[Observed]:
+    """Join neighbours, so that the core pays its overhead once for many single predictions."""
+    run: list[Observed] = []
+    for batch in batches:
+        if run and (
+            batch.model is not run[-1].model
+            or batch.first_id != run[-1].first_id + len(run[-1].inputs)
+        ):
+            yield _joined(run)
+            run = []
+        run.append(batch)
+    if run:
+        yield _joined(run)
+
+
+def _joined(run: list[Observed]) -> Observed:
+    if len(run) == 1:
+        return run[0]
+    return Observed(
+        run[0].model,
+        run[0].first_id,
+        np.concatenate([batch.inputs for batch in run]),
+        np.concatenate([batch.probabilities for batch in run]),
+        np.concatenate([batch.embeddings for batch in run]),
+        [label for batch in run for label in batch.labels],
+        [name for batch in run for name in batch.names],
+    )
+
+
+def parse_id(text: str) -> int | None:
+    """The number behind an id that `Observed.answers` made, if `text` can be one."""
+    if len(text) == 16 and text[0] < "8" and not text.strip("0123456789abcdef"):
+        return int(text, 16)
+    return None

@@ -1,0 +1,190 @@
+"""From answered samples and late labels to the spool, the label window and the tallies."""
+
+import dataclasses
+import logging
+import sqlite3
+from collections.abc import Sequence
+
+import numpy as np
+
+from siftline_common.protocol.parcels import Sample, Tally
+from siftline_common.release.runtime import Model
+from siftline_common.samples.labels import respelled
+from siftline_common.schema import Array, from_bytes, sample_bytes
+from siftline_edge.audit import Auditor
+from siftline_edge.outbox import Outbox
+from siftline_edge.predictor import Observed, parse_id
+from siftline_edge.reports import tally_answers, tally_labels
+from siftline_edge.selectors import BUILT_IN, UNKNOWN_CLASS, UNLABELLED, Batch, Selector
+from siftline_edge.settings import AgentSettings
+from siftline_edge.spool import Spool
+from siftline_edge.state import SiteState
+from siftline_edge.window import LabelWindow, Waiting
+
+log = logging.getLogger(__name__)
+_PAGE_BYTES = 4_000_000
+
+
+class Selection:
+    def __init__(
+        self,
+        database: sqlite3.Connection,
+        state: SiteState,
+        settings: AgentSettings,
+        own_selector: Selector | None,
+        spool: Spool,
+        auditor: Auditor,
+        outbox: Outbox,
+    ) -> None:
+        self._database = database
+        self._state = state
+        self._settings = settings
+        self._own_selector = own_selector
+        self._spool = spool
+        self._auditor = auditor
+        self._outbox = outbox
+        self._window = LabelWindow(database, state.counters, settings.label_window_bytes)
+
+    @property
+    def selector(self) -> Selector:
+        if self._own_selector is not None:
+            return self._own_selector
+        return BUILT_IN[self._state.settings.selector]
+
+    def size_spool(self, model: Model) -> None:
+        capacity = max(1, self._settings.spool_bytes // sample_bytes(model.schema.layout))
+        # The count bounds the work of scoring again, and a selector that keeps all needs it least.
+        if self.selector is not BUILT_IN["all"]:
+            capacity = min(capacity, self._settings.spool_samples)
+        self._spool.capacity = capacity
+
+    def observe(self, seen: Observed, model: Model) -> None:
+        """`model` serves now; `seen.model` may be the one before."""
+        count, counters = len(seen.inputs), self._state.counters
+        seen.labels = respelled(seen.labels, model.schema.classes)
+        labels = _positions(seen.labels, model)
+        counters.seen += count
+        counters.labelled += int((labels != UNLABELLED).sum())
+        self._state.share_credit += count * self._state.settings.share
+        self._tally(tally_answers(seen.model.number, seen.probabilities))
+        self._tally(tally_labels(seen.model.number, seen.probabilities.argmax(axis=1), labels))
+        self._window.add(seen)
+
+        outputs = seen.probabilities, seen.embeddings
+        if seen.model is not model:
+            outputs = model.run(seen.inputs)
+        ids = seen.first_id + np.arange(count)
+        scores = self._score(
+            Batch(ids, seen.inputs, *outputs, labels, model.schema.classes, model.number)
+        )
+        drawn, level = self._auditor.draw(count)
+        selected = self._spool.worth_keeping(np.where(drawn, np.nan, scores))
+        rows = [*np.flatnonzero(drawn).tolist(), *selected.tolist()]
+        samples = [
+            Sample(
+                seen.first_id + i,
+                seen.inputs[i].tobytes(),
+                seen.labels[i],
+                float(scores[i]),
+                level if drawn[i] else None,
+            )
+            for i in rows
+        ]
+        self._spool.add(samples, [seen.names[i] for i in rows])
+        self._auditor.bound_queue()
+
+    def label(self, labels: Sequence[tuple[str, str]], model: Model) -> list[bool]:
+        """Take (id, label) pairs. False for each id that has expired or never was."""
+        known: list[bool] = []
+        step = _page_samples(model)
+        for start in range(0, len(labels), step):
+            known += self._label_page(labels[start : start + step], model)
+        self._state.counters.labels_expired += known.count(False)
+        return known
+
+    def rescore(self, model: Model) -> None:
+        """Score all that waits again, for a new release or a new selector."""
+        for samples in self._spool.pages(_page_samples(model)):
+            self._spool.rescore(samples, self._revisit(samples, model))
+
+    def _label_page(self, labels: Sequence[tuple[str, str]], model: Model) -> list[bool]:
+        spooled: dict[int, Sample] = {}
+        candidates: dict[int, tuple[Sample, str | None]] = {}
+        firsts: dict[int, list[tuple[Waiting, str]]] = {}
+        known = []
+        spelled = respelled((label for _, label in labels), model.schema.classes)
+        for (text, given), spelling in zip(labels, spelled, strict=True):
+            label = spelling or given
+            id_, name = self._resolve(text)
+            waiting = self._window.note_label(id_)
+            if waiting and waiting.first_label:
+                firsts.setdefault(waiting.release, []).append((waiting, label))
+            found = self._outbox.relabel(id_, label)
+            if not found and (sample := self._spool.get(id_)):
+                spooled[id_], found = dataclasses.replace(sample, label=label), True
+            if not found and waiting:
+                candidates[id_], found = (Sample(id_, waiting.raw, label, 0, None), name), True
+            known.append(found)
+
+        for release, pairs in firsts.items():
+            predicted = np.array([waiting.predicted for waiting, _ in pairs])
+            truth = _positions([label for _, label in pairs], model)
+            self._tally(tally_labels(release, predicted, truth))
+            self._state.counters.labelled += len(pairs)
+        if samples := list(spooled.values()):
+            self._spool.rescore(samples, self._revisit(samples, model))
+        if offered := list(candidates.values()):
+            scores = self._revisit([sample for sample, _ in offered], model)
+            rows = self._spool.worth_keeping(scores).tolist()
+            self._spool.add(
+                [dataclasses.replace(offered[i][0], score=float(scores[i])) for i in rows],
+                [offered[i][1] for i in rows],
+            )
+        return known
+
+    def _resolve(self, text: str) -> tuple[int, str | None]:
+        """The sample's number, or -1, and `text` if a caller gave it. The latest use of it wins."""
+        for table, age in (("marks", "block"), ("spool", "id"), ("sent", "position")):
+            query = f"SELECT id FROM {table} WHERE name = ? ORDER BY {age} DESC, id DESC LIMIT 1"
+            if row := self._database.execute(query, [text]).fetchone():
+                return row[0], text
+        id_ = parse_id(text)
+        return -1 if id_ is None else id_, None
+
+    def _revisit(self, samples: Sequence[Sample], model: Model) -> Array:
+        ids = np.array([sample.id for sample in samples])
+        inputs = from_bytes(model.schema.layout, b"".join(sample.raw for sample in samples))
+        labels = _positions([sample.label for sample in samples], model)
+        classes = model.schema.classes
+        return self._score(
+            Batch(ids, inputs, *model.run(inputs), labels, classes, model.number, revisit=True)
+        )
+
+    def _score(self, batch: Batch) -> Array:
+        batch.inputs.flags.writeable = False  # a selector must not alter what is sent
+        try:
+            scores = np.asarray(self.selector.score(batch), np.float64)
+            if scores.shape != (len(batch),):
+                raise ValueError(f"{len(batch)} samples got scores of shape {scores.shape}")
+        except Exception as error:  # a user's selector may raise anything, and the site goes on
+            problem = f"the selector failed, and auto stood in: {type(error).__name__}: {error}"
+            if "selector" not in self._state.problems:
+                log.exception(problem)
+            self._state.note_problem("selector", problem)
+            self._state.counters.selector_errors += 1
+            return BUILT_IN["auto"].score(batch)
+        return scores
+
+    def _tally(self, tally: Tally) -> None:
+        earlier = self._state.tallies.get(tally.release)
+        self._state.tallies[tally.release] = earlier + tally if earlier else tally
+
+
+def _positions(labels: Sequence[str | None], model: Model) -> Array:
+    position: dict[str | None, int] = {name: i for i, name in enumerate(model.schema.classes)}
+    position[None] = UNLABELLED
+    return np.array([position.get(label, UNKNOWN_CLASS) for label in labels], np.int64)
+
+
+def _page_samples(model: Model) -> int:
+    return max(1, min(4096, _PAGE_BYTES // sample_bytes(model.schema.layout)))

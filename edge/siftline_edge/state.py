@@ -1,0 +1,155 @@
+"""A site's database, and the small state that is saved with every change to it."""
+
+import sqlite3
+from pathlib import Path
+
+import msgspec
+
+from siftline_common.database import open_database
+from siftline_common.errors import InputError
+from siftline_common.protocol.invite import Invite
+from siftline_common.protocol.messages import Desired
+from siftline_common.protocol.parcels import Tally
+from siftline_common.site_settings import SiteSettings
+
+FILE = "agent.db"
+_FORMAT = 1
+_TABLES = """
+CREATE TABLE state (only INTEGER PRIMARY KEY CHECK (only = 1), content BLOB NOT NULL);
+
+CREATE TABLE models (
+    position INTEGER PRIMARY KEY, digest BLOB NOT NULL UNIQUE, onnx BLOB NOT NULL);
+CREATE TABLE chunks (position INTEGER PRIMARY KEY, data BLOB NOT NULL);
+
+CREATE TABLE spool (
+    id INTEGER PRIMARY KEY, name TEXT, label TEXT, score REAL, audit_level INTEGER,
+    raw BLOB NOT NULL);
+CREATE INDEX spool_rank ON spool (audit_level, score DESC);
+CREATE INDEX spool_name ON spool (name) WHERE name IS NOT NULL;
+
+CREATE TABLE blocks (
+    block INTEGER PRIMARY KEY AUTOINCREMENT, first_id INTEGER NOT NULL, release INTEGER NOT NULL,
+    size_bytes INTEGER NOT NULL, unlabelled INTEGER NOT NULL, ids BLOB NOT NULL,
+    predicted BLOB NOT NULL);
+CREATE INDEX blocks_id ON blocks (first_id);
+CREATE TABLE block_inputs (block INTEGER PRIMARY KEY, raw BLOB NOT NULL);
+CREATE TABLE marks (
+    id INTEGER PRIMARY KEY, block INTEGER NOT NULL, name TEXT, labelled INTEGER NOT NULL);
+CREATE INDEX marks_block ON marks (block);
+CREATE INDEX marks_name ON marks (name, block) WHERE name IS NOT NULL;
+
+CREATE TABLE parcels (
+    position INTEGER PRIMARY KEY, tag BLOB NOT NULL UNIQUE, kind TEXT NOT NULL,
+    items INTEGER NOT NULL, audit_part REAL NOT NULL, held INTEGER NOT NULL,
+    content BLOB NOT NULL);
+CREATE TABLE sent (
+    position INTEGER PRIMARY KEY, id INTEGER NOT NULL UNIQUE, name TEXT, label TEXT, parcel BLOB,
+    revision INTEGER NOT NULL DEFAULT 0, label_due INTEGER NOT NULL DEFAULT 0);
+CREATE INDEX sent_name ON sent (name) WHERE name IS NOT NULL;
+CREATE INDEX sent_parcel ON sent (parcel) WHERE parcel IS NOT NULL;
+CREATE INDEX sent_label_due ON sent (label_due) WHERE label_due
+"""
+
+
+class Counters(msgspec.Struct):
+    """Since enrolment. docs/edge.md says what each one counts."""
+
+    seen: int = 0
+    labelled: int = 0
+    spooled: int = 0
+    sent: int = 0
+    acknowledged: int = 0
+    evicted: int = 0
+    refused: int = 0
+    overflowed: int = 0
+    never_labelled: int = 0
+    labels_expired: int = 0
+    selector_errors: int = 0
+    bad_messages: int = 0
+    uplink_by_kind: dict[str, int] = {}
+    downlink_by_kind: dict[str, int] = {}
+
+    @property
+    def uplink_bytes(self) -> int:
+        return sum(self.uplink_by_kind.values())
+
+    @property
+    def downlink_bytes(self) -> int:
+        return sum(self.downlink_by_kind.values())
+
+    def count_uplink(self, kind: str, size_bytes: int) -> None:
+        self.uplink_by_kind[kind] = self.uplink_by_kind.get(kind, 0) + size_bytes
+
+    def count_downlink(self, kind: str, size_bytes: int) -> None:
+        self.downlink_by_kind[kind] = self.downlink_by_kind.get(kind, 0) + size_bytes
+
+
+class SiteState(msgspec.Struct):
+    invite: Invite
+    tokens: float
+    counters: Counters = msgspec.field(default_factory=Counters)
+    desired: Desired | None = None
+    desired_tag: bytes = b""
+    release: int | None = None
+    waiting: int = 0  # samples in the spool, or sent and not yet acknowledged
+    share_credit: float = 0.0  # samples that the share allows and that have not been sent
+    audit_credit: float = 0.0
+    audit_level: int = 0
+    tallies: dict[int, Tally] = {}  # by release, since the last report
+    connected: bool = False
+    problems: dict[str, str] = {}  # by the part that has one
+
+    @property
+    def settings(self) -> SiteSettings:
+        return (self.desired or self.invite).settings
+
+    def note_problem(self, part: str, problem: str) -> None:
+        if problem:
+            self.problems[part] = problem
+        else:
+            self.problems.pop(part, None)
+
+
+def open_site(folder: Path, invite: Invite | None, *, durable: bool = True) -> sqlite3.Connection:
+    """The site's database. An invite enrols a new site, or updates the broker of an old one."""
+    if invite is None and not (folder / FILE).exists():
+        raise not_enrolled(folder)
+    database = open_database(folder / FILE, _TABLES, _FORMAT, durable=durable)
+    try:
+        state = _stored(database)
+        if invite is None:
+            if state is None:
+                raise not_enrolled(folder)
+            return database
+        state = state or SiteState(invite, tokens=invite.settings.burst_bytes)
+        if (state.invite.project, state.invite.address) != (invite.project, invite.address):
+            raise InputError(
+                f"{folder} is enrolled as {state.invite.site!r}, and this invite is for another "
+                "site or project; give it a folder of its own"
+            )
+        state.invite = invite
+        with database:
+            save_state(database, state)
+    except BaseException:
+        database.close()
+        raise
+    return database
+
+
+def not_enrolled(folder: Path) -> InputError:
+    return InputError(f"{folder} holds no site; the first start needs an invite (--invite FILE)")
+
+
+def load_state(database: sqlite3.Connection) -> SiteState:
+    state = _stored(database)
+    assert state is not None, "open_site has checked this"
+    return state
+
+
+def save_state(database: sqlite3.Connection, state: SiteState) -> None:
+    database.execute("REPLACE INTO state VALUES (1, ?)", [msgspec.msgpack.encode(state)])
+
+
+def _stored(database: sqlite3.Connection) -> SiteState | None:
+    row = database.execute("SELECT content FROM state").fetchone()
+    return msgspec.msgpack.decode(row[0], type=SiteState) if row else None

@@ -1,0 +1,29 @@
+"""A site's status, read from its folder whether or not its agent runs."""
+
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from siftline_common.database import is_owned
+from siftline_edge.state import load_state, open_site
+
+
+def read_status(folder: Path) -> dict[str, Any]:
+    with closing(open_site(folder, None)) as database:
+        state = load_state(database)
+    running = is_owned(folder)
+    return {
+        "site": state.invite.site,
+        "running": running,
+        "connected": running and state.connected,
+        "release": state.release,
+        "desired_release": state.desired and state.desired.release.number,
+        "budget": state.settings.describe_budget(),
+        "waiting": state.waiting,
+        **msgspec.structs.asdict(state.counters),
+        "uplink_bytes": state.counters.uplink_bytes,
+        "downlink_bytes": state.counters.downlink_bytes,
+        "problems": list(state.problems.values()),
+    }

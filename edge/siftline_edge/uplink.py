@@ -1,0 +1,263 @@
+"""What leaves a site, and when.
+
+Every packet is paid for from the token bucket before it leaves. They go in this order, and one that
+waits for tokens holds back those after it: connect, check-in, fetch, report, labels, samples.
+
+Nothing large is repeated on a timer. When an answer is overdue, the site sends a check-in and
+pauses until that is answered, trying again with backoff. A broker keeps messages in order, so
+whatever is still unanswered by then is lost, and only then is it sent again. A slow link thus costs
+a few small check-ins, and a silent coordinator is sent no samples.
+"""
+
+import math
+import random
+
+from siftline_common.budget import RESERVE_BYTES, TokenBucket
+from siftline_common.protocol.framing import MAX_PACKET_BYTES, publish_bytes
+from siftline_common.protocol.messages import (
+    MAX_PROBLEM_CHARACTERS,
+    Ack,
+    CheckIn,
+    Downlink,
+    Fetch,
+    Piece,
+    Uplink,
+)
+from siftline_common.protocol.parcels import Report, encode_parcel
+from siftline_common.protocol.sealing import Channel
+from siftline_common.transport import Connect, Dialer, Publish, backoff_s
+from siftline_edge.outbox import Kind, Outbox, Outgoing
+from siftline_edge.packer import Packer
+from siftline_edge.state import SiteState
+from siftline_edge.updates import Updates
+
+PARCELS_IN_FLIGHT = 4
+LIMIT_REACHED = "the site has used up its uplink_limit"
+_PATIENCE_S = 10.0
+_HEARTBEAT_S = 3600.0
+_FIRST_REPORT_S = 5.0
+_RECONNECT_S = 120.0
+_FULL_PARCEL_BYTES = 8000  # this much gains little by waiting for more
+_PIECE_HEADER_BYTES = 44  # the most that fields, seal and MQTT's length add to a piece's data
+_CHECK_IN_BYTES, _CHECK_IN_PART = 80, 0.02  # a typical size, and the part of the budget it may take
+_REPORT_BYTES, _REPORT_PART = 200, 0.05
+
+
+class Sender:
+    def __init__(
+        self,
+        state: SiteState,
+        channel: Channel[Downlink],
+        outbox: Outbox,
+        packer: Packer,
+        updates: Updates,
+        limit_bytes: float,
+        now: float,
+        rng: random.Random,
+    ) -> None:
+        self._state = state
+        self._channel = channel
+        self._outbox = outbox
+        self._packer = packer
+        self._updates = updates
+        self._limit_bytes = limit_bytes
+        self._rng = rng
+        self._now = self.wake_at = now
+        self._actions: list[Connect | Publish] = []
+        self.dialer = Dialer(now, rng, _RECONNECT_S)
+        self._handshake_bytes = state.invite.endpoint.handshake_bytes
+        self._envelope_bytes = publish_bytes(channel.topic, 0) + _PIECE_HEADER_BYTES
+        self._start, self._serial = rng.getrandbits(32), 0
+        self._check_in_at = now
+        self._unanswered = 0
+        self._news = False
+        self._fetch: Fetch | None = None
+        self._overdue_at: dict[bytes, float] = {}  # what is in flight, by parcel or release
+        self._packed_at = dict.fromkeys(Kind, -math.inf) | {Kind.REPORTS: now}
+        self._report_s = _FIRST_REPORT_S
+        self.configure(now)
+
+    def configure(self, now: float) -> None:
+        """Follow the current settings. A new budget starts with the tokens of the old one."""
+        settings = self._state.settings
+        rate = settings.rate_bytes_per_s
+        self._bucket = TokenBucket(
+            rate, settings.burst_bytes, self._state.tokens, now, self._handshake_bytes
+        )
+        self._packet_bytes = int(min(MAX_PACKET_BYTES, self._bucket.capacity - RESERVE_BYTES))
+        self._linger_s = settings.linger_s
+        self._longest_report_s = settings.report_every_s
+        self._heartbeat_s = max(_HEARTBEAT_S, _CHECK_IN_BYTES / (_CHECK_IN_PART * rate))
+        self._shortest_report_s = _REPORT_BYTES / (_REPORT_PART * rate)
+
+    @property
+    def busy(self) -> bool:
+        """Whether an answer is awaited."""
+        return bool(self._unanswered or self._overdue_at)
+
+    def check_in_soon(self) -> None:
+        self._news = True
+
+    def note_answer(self, serial: int, now: float) -> None:
+        if serial == self._serial and self._unanswered:
+            self._unanswered = 0
+            self._check_in_at = now + self._heartbeat_s * self._rng.uniform(0.75, 1.25)
+            self._overdue_at.clear()
+            self._fetch = None
+
+    def note_ack(self, ack: Ack) -> None:
+        if self._outbox.acknowledge(ack):
+            self._overdue_at.pop(ack.parcel, None)
+
+    def poll(self, now: float) -> list[Connect | Publish]:
+        """All that may leave now. Afterwards `wake_at` is when something more may."""
+        self._now, self.wake_at, self._actions = now, math.inf, []
+        self._bucket.advance(now)
+        while self._send_next():
+            pass
+        self._state.tokens = self._bucket.tokens
+        return self._actions
+
+    def _send_next(self) -> bool:
+        if not self.dialer.connected:
+            return self._due(self.dialer.due_at) and self._connect()
+        if self._fetch and not self._updates.awaits(self._fetch):
+            del self._overdue_at[self._fetch.release]
+            self._fetch = None
+        overdue_at = min(self._overdue_at.values(), default=math.inf)
+        if self._news or self._due(self._check_in_at):
+            return self._check_in()
+        if self._unanswered:
+            return False
+        if self._due(overdue_at):
+            return self._check_in()
+        if self._fetch is None and (fetch := self._updates.fetch()):
+            return self._send_fetch(fetch)
+        for kind in Kind:
+            parcels = self._outbox.parcels(kind)
+            unsent = [parcel for parcel in parcels if parcel.tag not in self._overdue_at]
+            if parcel := unsent[0] if unsent else self._pack(kind, len(parcels)):
+                return self._send_piece(parcel)
+        return False
+
+    def _connect(self) -> bool:
+        if not self._affords(self._handshake_bytes):
+            return False
+        self._bucket.spend(self._handshake_bytes)
+        self._actions.append(self.dialer.dial(self._now))
+        return True
+
+    def _check_in(self) -> bool:
+        state = self._state
+        message = CheckIn(
+            self._start,
+            self._serial + 1,
+            state.desired.number if state.desired else 0,
+            state.desired_tag,
+            state.release or 0,
+            (state.problems.get("release") or state.problems.get("selector", ""))[
+                :MAX_PROBLEM_CHARACTERS
+            ],
+        )
+        if not self._publish(message, "control"):
+            return False
+        wait_s = backoff_s(self._unanswered, _PATIENCE_S, self._heartbeat_s, self._rng)
+        self._check_in_at, self._news = self._now + wait_s, False
+        self._serial += 1
+        self._unanswered += 1
+        return True
+
+    def _send_fetch(self, fetch: Fetch) -> bool:
+        if not self._publish(fetch, "control"):
+            return False
+        self._fetch = fetch
+        self._overdue_at[fetch.release] = self._now + 3 * _PATIENCE_S
+        return True
+
+    def _send_piece(self, parcel: Outgoing) -> bool:
+        end = parcel.held + self._packet_bytes - self._envelope_bytes
+        piece = Piece(
+            parcel.tag, parcel.held, len(parcel.content), parcel.content[parcel.held : end]
+        )
+        floor_bytes = RESERVE_BYTES if parcel.kind is Kind.SAMPLES else RESERVE_BYTES / 2
+        if not self._publish(piece, parcel.kind.value, floor_bytes, parcel.audit_part):
+            return False
+        self._overdue_at[parcel.tag] = self._now + _PATIENCE_S
+        return True
+
+    def _pack(self, kind: Kind, in_flight: int) -> Outgoing | None:
+        """A new parcel of this kind, if one is due."""
+        parcel = None
+        lingered_at = self._packed_at[kind] + self._linger_s
+        if kind is Kind.SAMPLES:
+            parcel = self._pack_samples(lingered_at) if in_flight < PARCELS_IN_FLIGHT else None
+        elif in_flight:
+            return None
+        elif kind is Kind.REPORTS:
+            parcel = self._pack_report()
+        elif self._outbox.has_labels_due() and self._due(lingered_at):
+            parcel = self._outbox.add_labels()
+        if parcel:
+            self._packed_at[kind] = self._now
+        return parcel
+
+    def _pack_report(self) -> Outgoing | None:
+        # The first reports come early, so that a new site soon shows at the coordinator.
+        wait_s = max(min(self._report_s, self._longest_report_s), self._shortest_report_s)
+        if not (self._state.tallies and self._due(self._packed_at[Kind.REPORTS] + wait_s)):
+            return None
+        self._report_s = 2 * wait_s
+        report = Report(self._rng.getrandbits(63), list(self._state.tallies.values()))
+        self._state.tallies = {}
+        return self._outbox.add(Kind.REPORTS, encode_parcel(report), 1)
+
+    def _pack_samples(self, lingered_at: float) -> Outgoing | None:
+        model, ready = self._updates.model, self._packer.ready
+        if model is None or not ready:
+            return None
+        each = self._packer.bytes_each(model)
+        one = min(each + self._envelope_bytes, self._packet_bytes)
+        full = max(one, min(_FULL_PARCEL_BYTES, self._packet_bytes))
+        if not (
+            (ready * each >= full and self._affords(full + RESERVE_BYTES))
+            or (self._due(lingered_at) and self._affords(one + RESERVE_BYTES))
+        ):
+            return None
+        tokens = min(self._bucket.tokens, self._left_bytes)
+        room_bytes = min(tokens - RESERVE_BYTES, self._packet_bytes)
+        return self._packer.pack(model, room_bytes - self._envelope_bytes)
+
+    def _publish(
+        self, message: Uplink, kind: str, floor_bytes: float = 0, audit_part: float = 0
+    ) -> bool:
+        """Send `message` if that leaves `floor_bytes` in the bucket."""
+        payload = self._channel.seal(message)
+        size = publish_bytes(self._channel.topic, len(payload))
+        if not self._affords(size + floor_bytes):
+            return False
+        self._bucket.spend(size)
+        self._actions.append(Publish(self._channel.topic, payload))
+        if audit_bytes := round(size * audit_part):
+            self._state.counters.count_uplink("audit", audit_bytes)
+        self._state.counters.count_uplink(kind, size - audit_bytes)
+        return True
+
+    def _due(self, moment: float) -> bool:
+        if moment > self._now:
+            self.wake_at = min(self.wake_at, moment)
+        return moment <= self._now
+
+    @property
+    def _left_bytes(self) -> float:
+        return self._limit_bytes - self._state.counters.uplink_bytes
+
+    def _affords(self, size_bytes: float) -> bool:
+        if size_bytes > self._left_bytes:
+            self._state.note_problem("limit", LIMIT_REACHED)
+            return False
+        if self._bucket.affords(size_bytes):
+            return True
+        # Always a step ahead: at a vast rate the exact moment can round to now.
+        moment = max(self._bucket.affordable_at(size_bytes), self._now + 1e-3)
+        self.wake_at = min(self.wake_at, moment)
+        return False
