@@ -1,0 +1,90 @@
+"""Child processes that talk JSON lines over their pipes, and end when their parent does.
+
+A child exits when its stdin closes. That covers a parent that is killed, which no signal would.
+"""
+
+import os
+import queue
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+Request = TypeVar("Request")
+_GRACE_S = 2.0
+
+
+class Child:
+    """Runs `python -m module`. `listener` gets each reply, then None, on a thread of its own."""
+
+    def __init__(
+        self, module: str, arguments: list[str], replies: Any, listener: Callable[[Any], None]
+    ) -> None:
+        self._process = subprocess.Popen(
+            # -P keeps the working folder off the child's path, as it is off the parent's.
+            [sys.executable, "-P", "-m", module, *arguments],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,  # Ctrl-C is for the parent, which then ends its children
+        )
+        decoder = msgspec.json.Decoder(replies)
+        threading.Thread(target=self._listen, args=(decoder, listener), daemon=True).start()
+
+    @property
+    def exit_code(self) -> int | None:
+        return self._process.poll()
+
+    def send(self, request: object) -> None:
+        assert self._process.stdin is not None
+        with suppress(BrokenPipeError):  # the listener hears that the child is gone
+            self._process.stdin.write(msgspec.json.encode(request) + b"\n")
+            self._process.stdin.flush()
+
+    def close(self) -> None:
+        assert self._process.stdin is not None
+        with suppress(BrokenPipeError):
+            self._process.stdin.close()
+        try:
+            self._process.wait(_GRACE_S)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+
+    def _listen(self, decoder: msgspec.json.Decoder[Any], listener: Callable[[Any], None]) -> None:
+        assert self._process.stdout is not None
+        with self._process.stdout as lines:
+            for line in lines:
+                if line.endswith(b"\n"):  # a child that is killed may leave half a line
+                    listener(decoder.decode(line))
+        self._process.wait()
+        listener(None)
+
+
+class Parent(Generic[Request]):
+    """The child's side. It takes stdout for replies, and sends what else is printed to stderr."""
+
+    def __init__(self, requests: Any) -> None:
+        self._replies = os.fdopen(os.dup(1), "wb")
+        os.dup2(2, 1)
+        self._requests: queue.SimpleQueue[Request] = queue.SimpleQueue()
+        threading.Thread(target=self._listen, args=(requests,), daemon=True).start()
+
+    def requests(self) -> Iterator[Request]:
+        while True:
+            yield self._requests.get()
+
+    def reply(self, message: object) -> None:
+        self._replies.write(msgspec.json.encode(message) + b"\n")
+        self._replies.flush()
+
+    def _listen(self, requests: Any) -> None:
+        try:
+            # Not sys.stdin: a thread that blocks on it would hold up the interpreter's shutdown.
+            for line in os.fdopen(os.dup(0), "rb"):
+                self._requests.put(msgspec.json.decode(line, type=requests))
+        finally:
+            os._exit(0)

@@ -1,0 +1,178 @@
+"""The `siftline-central` command. Heavy imports wait for the subcommand that needs them."""
+
+import json
+import shlex
+import time
+from pathlib import Path
+
+import click
+
+from siftline_common import console
+from siftline_common.errors import InputError
+from siftline_common.units import format_size
+
+folder_argument = click.argument("folder", metavar="DIR", type=console.PATH)
+
+
+@click.group(cls=console.Commands)
+@click.version_option(package_name="siftline")
+def main() -> None:
+    """Coordinate a fleet: store what sites send, retrain, and release."""
+
+
+@main.command()
+@folder_argument
+@click.option(
+    "--data",
+    "source",
+    required=True,
+    type=console.PATH,
+    metavar="DATA",
+    help="Labelled samples to start from.",
+)
+@console.table_options
+@click.option(
+    "--broker",
+    metavar="URL",
+    help="mqtt://HOST:PORT.  [default: an embedded one, for this machine only]",
+)
+@click.option("--budget", metavar="RATE", help="The most that each site sends, such as 5MB/day.")
+@click.option("--burst", metavar="SIZE", help="How much unused budget a site may save up.")
+@console.set_option
+def init(
+    folder: Path,
+    source: Path,
+    label: str | None,
+    site_column: str | None,
+    ignore: tuple[str, ...],
+    broker: str | None,
+    budget: str | None,
+    burst: str | None,
+    pairs: tuple[str, ...],
+) -> None:
+    """Make a project in DIR, and train its first release."""
+    from siftline_central import config, project
+    from siftline_central.status import describe_release
+    from siftline_common.config import load_settings, parse_overrides
+    from siftline_common.release.runtime import Model
+    from siftline_common.release.scoring import accuracy
+    from siftline_common.samples.readers import read_data
+
+    named = {"broker.url": broker, "site.budget": budget, "site.burst": burst}
+    overrides = [(key, value) for key, value in named.items() if value is not None]
+    settings = load_settings(config.ProjectSettings, None, overrides + parse_overrides(pairs))
+    project.check_vacant(folder)
+    size = settings.images.size
+    data = read_data(source, label=label, site_column=site_column, ignore=ignore, image_size=size)
+    console.tell_about(data)
+    click.echo(f"Training on {len(data.train):,} samples…", err=True)
+    release = project.create_project(folder, data.train, settings, time.time())
+    click.echo(describe_release(release))
+    if data.test is not None:
+        with project.open_store(folder) as store:
+            tested = accuracy(Model(store.history.model(1)), data.test.inputs, data.test.labels)
+        click.echo(f"Accuracy on the {len(data.test):,} test samples: {tested:.2%}")
+    click.echo(f"Uplink budget for each site: {settings.site.describe_budget()}")
+    click.echo(f"A release costs each site {format_size(release.offer.size_bytes)} of downlink")
+    click.echo(f"Settings: {folder / config.FILE}")
+    click.echo(f"Next: siftline-central invite {shlex.quote(str(folder))} SITE --out SITE.invite")
+
+
+@main.command()
+@folder_argument
+@click.argument("site")
+@click.option("--out", required=True, type=console.PATH, metavar="FILE", help="The file to write.")
+@click.option(
+    "--broker",
+    default="",
+    metavar="URL",
+    help="How this site reaches the broker.  [default: as the coordinator does]",
+)
+def invite(folder: Path, site: str, out: Path, broker: str) -> None:
+    """Write the invite with which SITE joins. It holds the site's secret key."""
+    from siftline_central import project
+    from siftline_common.protocol.framing import Broker
+
+    if broker:
+        Broker.from_url(broker)
+    _check_output(out, folder)
+    project.invite_site(folder, site, broker).write(out)
+    click.echo(f"At the site: siftline-edge run STATE_DIR --invite {shlex.quote(str(out))}")
+
+
+@main.command()
+@folder_argument
+def run(folder: Path) -> None:
+    """Run the coordinator, until Ctrl-C or SIGTERM."""
+    stop = console.stop_on_signal()
+    from siftline_central.project import read_settings
+    from siftline_central.service import serve
+    from siftline_common.database import own_folder
+
+    settings = read_settings(folder)
+    console.start_logging()
+    with own_folder(folder):
+        serve(folder, settings, stop.is_set)
+
+
+@main.command()
+@folder_argument
+@console.json_option
+def status(folder: Path, as_json: bool) -> None:
+    """Show the latest release, the store and every site."""
+    from siftline_central.status import print_status, read_status
+
+    if as_json:
+        click.echo(json.dumps(read_status(folder), indent=2))
+    else:
+        print_status(read_status(folder))
+
+
+@main.command()
+@folder_argument
+def retrain(folder: Path) -> None:
+    """Retrain now on what is stored, and issue the result to every site."""
+    from siftline_central import project
+    from siftline_central.status import describe_release
+    from siftline_central.store.commands import Retrain
+
+    number = project.run_command(folder, Retrain()).release
+    assert number is not None
+    with project.open_store(folder) as store:
+        click.echo(describe_release(store.history.release(number)))
+
+
+@main.command()
+@folder_argument
+@click.option("--model", type=console.PATH, metavar="FILE", help="The latest release, as ONNX.")
+@click.option(
+    "--samples",
+    type=console.PATH,
+    metavar="PATH",
+    help="All stored samples: a .npz file, a .csv file for tables, or a folder for images.",
+)
+def export(folder: Path, model: Path | None, samples: Path | None) -> None:
+    """Write out the latest release, the stored samples, or both."""
+    from siftline_central.project import open_store
+    from siftline_central.sample_export import export_samples
+
+    if model is None and samples is None:
+        raise InputError("name what to export: --model FILE, --samples PATH, or both")
+    with open_store(folder) as store:
+        if model is not None:
+            _check_output(model, folder)
+            number = store.history.latest().number
+            model.write_bytes(store.history.model(number))
+            click.echo(f"Wrote release {number} to {model}")
+        if samples is not None:
+            click.echo(f"Wrote {export_samples(store, samples):,} samples to {samples}")
+
+
+def _check_output(path: Path, folder: Path) -> None:
+    from siftline_central import config
+    from siftline_central.store import database
+
+    if not path.parent.is_dir() or path.is_dir():
+        raise InputError(f"{path}: name a file in a folder that exists")
+    if path.resolve() in {(folder / name).resolve() for name in (config.FILE, database.FILE)}:
+        raise InputError(f"{path} is the project's own file; choose another name")

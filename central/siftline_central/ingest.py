@@ -1,0 +1,51 @@
+"""From pieces of parcels to the store."""
+
+import hashlib
+import logging
+
+from siftline_central.store.database import Store
+from siftline_central.store.sites import Site
+from siftline_common.errors import ProtocolError
+from siftline_common.protocol.messages import MAX_PROBLEM_CHARACTERS, Ack, Piece, tag_of
+from siftline_common.protocol.parcels import Labels, Report, Samples, decode_parcel
+
+log = logging.getLogger(__name__)
+
+
+def take_piece(store: Store, site: Site, piece: Piece, wall: float) -> Ack:
+    """The caller sends the acknowledgement only after it has committed."""
+    content = piece.data
+    if len(piece.data) < piece.total:
+        held = store.sites.held_bytes(site.number, piece.parcel)
+        if piece.offset != held or held >= piece.total:
+            return Ack(piece.parcel, held)
+        store.sites.add_piece(site.number, piece)
+        if held + len(piece.data) < piece.total:
+            return Ack(piece.parcel, held + len(piece.data))
+        content = store.sites.join_pieces(site.number, piece.parcel)
+    try:
+        if tag_of(hashlib.sha256(content).digest()) != piece.parcel:
+            raise ProtocolError("the parcel does not match its hash")
+        _take_parcel(store, site, content, wall)
+    except ProtocolError as error:
+        log.warning("refused a parcel from %r: %s", site.name, error)
+        store.sites.forget_pieces(site.number, piece.parcel)  # or a repeat would seem stored
+        site.refused += 1
+        return Ack(piece.parcel, 0, str(error)[:MAX_PROBLEM_CHARACTERS])
+    return Ack(piece.parcel, piece.total)
+
+
+def _take_parcel(store: Store, site: Site, content: bytes, wall: float) -> None:
+    match decode_parcel(content):
+        case Samples() as batch:
+            samples = batch.unpack(store.identity.layout)
+            site.samples += store.samples.add(site.number, batch.release, samples, wall)
+        case Labels(labels):
+            store.samples.take_late_labels(site.number, labels)
+        case Report() as report if store.sites.add_report(site.number, report, wall):
+            for tally in report.tallies:
+                site.seen += sum(tally.predicted)
+                if site.latest is None or tally.release > site.latest.release:
+                    site.latest = tally
+                elif tally.release == site.latest.release:
+                    site.latest += tally

@@ -1,0 +1,138 @@
+"""A project's folder: making one, and giving commands to whoever owns it."""
+
+import secrets
+import time
+from contextlib import closing
+from pathlib import Path
+
+import msgspec
+
+from siftline_central import config
+from siftline_central.brokers.embedded import free_port
+from siftline_central.config import NEVER, ProjectSettings
+from siftline_central.jobs import TrainJob
+from siftline_central.service import serve
+from siftline_central.store import database
+from siftline_central.store.commands import AddSite, Command, Outcome
+from siftline_central.store.database import Identity, Store
+from siftline_central.store.history import JobRecord, Release
+from siftline_central.store.samples import INITIAL
+from siftline_central.store.sites import Site
+from siftline_common.config import load_settings, render_settings
+from siftline_common.database import FolderInUseError, own_folder, write_private
+from siftline_common.errors import InputError, SiftlineError
+from siftline_common.protocol.invite import Invite
+from siftline_common.protocol.parcels import Sample
+from siftline_common.protocol.sealing import KEY_BYTES, public_key_of
+from siftline_common.samples.readers import Dataset
+
+_MAX_NAME_CHARACTERS = 100
+_POLL_S = 0.05
+
+
+def check_vacant(folder: Path) -> None:
+    for name in (database.FILE, config.FILE):
+        if (folder / name).exists():
+            raise InputError(f"{folder} holds a project already ({name}); choose another folder")
+
+
+def create_project(folder: Path, data: Dataset, settings: ProjectSettings, wall: float) -> Release:
+    """Store `data`, and train the first release. A failure leaves no project behind."""
+    from siftline_central.training.job import run_job  # loads torch
+
+    if not settings.broker.url and not settings.broker.port:
+        broker = msgspec.structs.replace(settings.broker, port=free_port())
+        settings = msgspec.structs.replace(settings, broker=broker)
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    draft = folder / f"{database.FILE}.draft"
+    identity = Identity(secrets.token_hex(3), secrets.token_bytes(KEY_BYTES), data.layout)
+    samples = (
+        Sample(i, row.tobytes(), label, 0, None)
+        for i, (row, label) in enumerate(zip(data.inputs, data.labels, strict=True))
+    )
+    with own_folder(folder):
+        check_vacant(folder)
+        try:
+            _discard(draft)
+            with closing(Store(draft, identity)) as store, store.transaction:
+                store.samples.add(INITIAL, 0, samples, wall)
+                trained = run_job(
+                    store, TrainJob(1, None, settings.training, settings.retraining.seed)
+                )
+                store.history.add_release(trained)
+                store.history.add_job(JobRecord(wall, store.samples.labels_taken(), 1))
+            # Private, because the broker's URL may hold a password.
+            write_private(folder / config.FILE, render_settings(settings).encode())
+            draft.rename(folder / database.FILE)
+        finally:
+            _discard(draft)
+    return trained.release
+
+
+def open_store(folder: Path) -> closing[Store]:
+    return closing(Store(folder / database.FILE))
+
+
+def read_settings(folder: Path) -> ProjectSettings:
+    Store(folder / database.FILE).close()  # a folder without a project gets that message first
+    return load_settings(ProjectSettings, folder / config.FILE)
+
+
+def run_command(folder: Path, command: Command) -> Outcome:
+    """Have the running coordinator carry out `command`, or do it here if none runs."""
+    settings = read_settings(folder)
+    only_asked = msgspec.structs.replace(settings.retraining, every=NEVER)
+    with open_store(folder) as store:
+        number = store.commands.submit(command)
+        while (outcome := store.commands.outcome(number)) is None:
+            try:
+                with own_folder(folder, wait_s=0):
+                    serve(
+                        folder,
+                        msgspec.structs.replace(settings, retraining=only_asked),
+                        done=lambda: store.commands.outcome(number) is not None,
+                        online=False,
+                    )
+            except FolderInUseError:
+                time.sleep(_POLL_S)
+    if outcome.failure:
+        raise SiftlineError(outcome.failure)
+    return outcome
+
+
+def new_site(name: str) -> AddSite:
+    if not 0 < len(name) <= _MAX_NAME_CHARACTERS or not name.isprintable() or name != name.strip():
+        raise InputError(
+            f"a site's name is 1 to {_MAX_NAME_CHARACTERS} printable characters, with no space at "
+            f"either end: {name!r}"
+        )
+    return AddSite(name, secrets.token_urlsafe(6), secrets.token_bytes(KEY_BYTES))
+
+
+def invite_for(
+    site: Site, identity: Identity, settings: ProjectSettings, broker: str = ""
+) -> Invite:
+    return Invite(
+        format=1,
+        site=site.name,
+        project=identity.project,
+        address=site.address,
+        broker=broker or settings.broker.effective_url,
+        prefix=settings.broker.prefix,
+        key=site.key,
+        coordinator_key=public_key_of(identity.signing_key),
+        settings=settings.site,
+    )
+
+
+def invite_site(folder: Path, name: str, broker: str = "") -> Invite:
+    """Add a site if it is new. Inviting one again gives the same key."""
+    run_command(folder, new_site(name))
+    with open_store(folder) as store:
+        site = next(site for site in store.sites.all() if site.name == name)
+        return invite_for(site, store.identity, read_settings(folder), broker)
+
+
+def _discard(draft: Path) -> None:
+    for suffix in ("", "-wal", "-shm"):
+        draft.with_name(draft.name + suffix).unlink(missing_ok=True)

@@ -1,0 +1,153 @@
+"""The live coordinator: the shell that joins the core to MQTT, the clock and child processes."""
+
+import logging
+import queue
+import random
+import sqlite3
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+
+from siftline_central.brokers.embedded import start_broker
+from siftline_central.children import Child
+from siftline_central.config import ProjectSettings
+from siftline_central.core import CoordinatorCore, Event
+from siftline_central.jobs import JobFailed, JobResult, TrainJob
+from siftline_central.store import database
+from siftline_central.store.database import Store
+from siftline_common.errors import SiftlineError
+from siftline_common.mqtt import MqttTransport
+from siftline_common.protocol.framing import Broker
+from siftline_common.transport import LinkEvent, Received
+
+log = logging.getLogger(__name__)
+_POLL_S = 0.1  # how soon a command or a signal is noticed
+_RECOVERY_S = 5.0
+_IDLE_WORKER_S = 120.0  # a worker holds hundreds of MB, and takes seconds to start
+_QUEUED_MESSAGES = 5000
+_MESSAGES_PER_COMMIT = 200
+
+
+class Trainer:
+    """Runs one job at a time in a worker process, which is kept for a while after each."""
+
+    def __init__(self, store_path: Path, listener: Callable[[JobResult], None]) -> None:
+        self._store_path = store_path
+        self._listener = listener
+        self._worker: Child | None = None
+        self._replies: queue.SimpleQueue[JobResult | None] = queue.SimpleQueue()
+        self._idle_since: float | None = time.monotonic()
+
+    def start(self, job: TrainJob) -> None:
+        if self._worker is None or self._worker.exit_code is not None:
+            self.close()
+            self._replies = queue.SimpleQueue()
+            module = "siftline_central.training.worker"
+            self._worker = Child(module, [str(self._store_path)], JobResult, self._replies.put)
+        self._idle_since = None
+        self._worker.send(job)
+
+    def poll(self) -> None:
+        if self._idle_since is not None:
+            if time.monotonic() - self._idle_since > _IDLE_WORKER_S:
+                self.close()
+        elif self._worker and not self._replies.empty():
+            self._idle_since = time.monotonic()
+            died = JobFailed(f"the training worker ended with code {self._worker.exit_code}")
+            self._listener(self._replies.get() or died)
+
+    def close(self) -> None:
+        if self._worker is not None:
+            self._worker.close()
+            self._worker = None
+
+
+def serve(
+    folder: Path,
+    settings: ProjectSettings,
+    done: Callable[[], bool],
+    *,
+    online: bool = True,
+    wall: Callable[[], float] = time.time,
+) -> None:
+    """Run the coordinator until `done()`. The caller owns `folder`. Offline, it serves commands."""
+    with ExitStack() as resources:
+        store = resources.enter_context(closing(Store(folder / database.FILE)))
+        broker = None
+        if online and not settings.broker.url:
+            broker = resources.enter_context(closing(_KeptBroker(settings.broker.port)))
+        if online:
+            log.info("serving through %s", Broker.from_url(settings.broker.effective_url))
+        while not done():
+            try:
+                _serve_core(folder, store, settings, done, broker, online, wall)
+            except (sqlite3.OperationalError, OSError) as error:
+                if not online:
+                    raise
+                # Nothing was acknowledged, so sites keep their samples until this passes.
+                log.error("cannot work for now, and will try again: %s", error)
+                retry_at = time.monotonic() + _RECOVERY_S
+                while not done() and time.monotonic() < retry_at:
+                    time.sleep(_POLL_S)
+
+
+class _KeptBroker:
+    """The embedded broker, started again if it dies."""
+
+    def __init__(self, port: int) -> None:
+        self._port = port
+        self._child = start_broker(port)
+        self._retry_at = 0.0
+
+    def poll(self) -> None:
+        if self._child.exit_code is None or time.monotonic() < self._retry_at:
+            return
+        log.warning("the embedded broker ended; starting it again")
+        self.close()
+        try:
+            self._child = start_broker(self._port)
+        except SiftlineError as error:
+            log.error("%s", error)
+            self._retry_at = time.monotonic() + _RECOVERY_S
+
+    def close(self) -> None:
+        self._child.close()
+
+
+def _serve_core(
+    folder: Path,
+    store: Store,
+    settings: ProjectSettings,
+    done: Callable[[], bool],
+    broker: _KeptBroker | None,
+    online: bool,
+    wall: Callable[[], float],
+) -> None:
+    inbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
+
+    def hear(event: LinkEvent) -> None:
+        if inbox.qsize() < _QUEUED_MESSAGES or not isinstance(event, Received):
+            inbox.put(event)  # a site repeats a message that is dropped in a flood
+
+    core = CoordinatorCore(store, settings, time.monotonic(), random.Random())
+    endpoint = core.topics.coordinator(Broker.from_url(settings.broker.effective_url))
+    with (
+        closing(MqttTransport(endpoint, hear)) as transport,
+        closing(Trainer(folder / database.FILE, inbox.put)) as trainer,
+    ):
+        events: list[Event] = []
+        while not done():
+            for action in core.step(events, time.monotonic(), wall()):
+                if isinstance(action, TrainJob):
+                    trainer.start(action)
+                elif online:
+                    transport.send(action)
+            trainer.poll()
+            if broker:
+                broker.poll()
+            events = []
+            with suppress(queue.Empty):
+                events.append(inbox.get(timeout=_POLL_S))
+                while len(events) < _MESSAGES_PER_COMMIT:
+                    events.append(inbox.get_nowait())

@@ -1,0 +1,64 @@
+"""Operators' commands, and the durable queue in which they wait for the folder's owner."""
+
+import sqlite3
+
+import msgspec
+
+_KEPT_COMMANDS = 1000
+
+
+class AddSite(msgspec.Struct, frozen=True, tag=True):
+    """Does nothing if a site has this name already."""
+
+    name: str
+    address: str
+    key: bytes
+
+
+class Retrain(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+class LabelSamples(msgspec.Struct, frozen=True, tag=True):
+    labels: list[tuple[int, str]]  # by position in the store
+
+
+Command = AddSite | Retrain | LabelSamples
+
+
+class Outcome(msgspec.Struct, frozen=True):
+    failure: str = ""
+    release: int | None = None
+
+
+class CommandQueue:
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database = database
+        self._decoder: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
+
+    def submit(self, command: Command) -> int:
+        with self._database:
+            query = "INSERT INTO commands (command) VALUES (?) RETURNING number"
+            return int(
+                self._database.execute(query, [msgspec.msgpack.encode(command)]).fetchall()[0][0]
+            )
+
+    def open_after(self, number: int) -> list[tuple[int, Command]]:
+        query = "SELECT number, command FROM commands WHERE outcome IS NULL AND number > ?"
+        rows = self._database.execute(f"{query} ORDER BY number", [number])
+        return [(number, self._decoder.decode(command)) for number, command in rows]
+
+    def finish(self, number: int, outcome: Outcome) -> None:
+        self._database.execute(
+            "UPDATE commands SET command = x'', outcome = ? WHERE number = ?",
+            [msgspec.msgpack.encode(outcome), number],
+        )
+        self._database.execute(
+            "DELETE FROM commands WHERE number <= ? AND outcome IS NOT NULL",
+            [number - _KEPT_COMMANDS],
+        )
+
+    def outcome(self, number: int) -> Outcome | None:
+        query = "SELECT outcome FROM commands WHERE number = ?"
+        content = self._database.execute(query, [number]).fetchone()[0]
+        return msgspec.msgpack.decode(content, type=Outcome) if content else None

@@ -1,0 +1,86 @@
+"""The coordinator's tables, and the one object through which they are reached."""
+
+import sqlite3
+from pathlib import Path
+
+import msgspec
+
+from siftline_central.store.commands import CommandQueue
+from siftline_central.store.history import History
+from siftline_central.store.samples import SampleStore
+from siftline_central.store.sites import SiteStore
+from siftline_common.database import open_database
+from siftline_common.errors import InputError
+from siftline_common.schema import Layout
+
+FILE = "coordinator.db"
+_FORMAT = 1
+_TABLES = """
+CREATE TABLE project (
+    identity BLOB NOT NULL, labels_taken INTEGER NOT NULL DEFAULT 0, training INTEGER);
+
+CREATE TABLE sites (number INTEGER PRIMARY KEY, record BLOB NOT NULL);
+CREATE TABLE pieces (
+    position INTEGER PRIMARY KEY, site INTEGER NOT NULL, parcel BLOB NOT NULL,
+    reach INTEGER NOT NULL, data BLOB);
+CREATE INDEX pieces_parcel ON pieces (site, parcel);
+CREATE TABLE reports (
+    position INTEGER PRIMARY KEY, site INTEGER NOT NULL, id INTEGER NOT NULL,
+    received_at REAL NOT NULL, tallies BLOB NOT NULL, UNIQUE (site, id));
+
+CREATE TABLE samples (
+    position INTEGER PRIMARY KEY, site INTEGER NOT NULL, id INTEGER NOT NULL,
+    received_at REAL NOT NULL, release INTEGER NOT NULL, score REAL NOT NULL, audit_level INTEGER,
+    label TEXT, label_revision INTEGER NOT NULL DEFAULT 0, raw BLOB NOT NULL, UNIQUE (site, id));
+CREATE INDEX samples_audit ON samples (position) WHERE audit_level IS NOT NULL;
+CREATE INDEX samples_label ON samples (label, audit_level);
+
+CREATE TABLE releases (
+    number INTEGER PRIMARY KEY, tag BLOB NOT NULL, record BLOB NOT NULL, packed BLOB NOT NULL,
+    weights BLOB NOT NULL);
+CREATE TABLE jobs (number INTEGER PRIMARY KEY, record BLOB NOT NULL);
+CREATE TABLE commands (
+    number INTEGER PRIMARY KEY AUTOINCREMENT, command BLOB NOT NULL, outcome BLOB);
+CREATE INDEX commands_open ON commands (number) WHERE outcome IS NULL
+"""
+
+
+class Identity(msgspec.Struct, frozen=True):
+    """What never changes about a project."""
+
+    project: str
+    signing_key: bytes
+    layout: Layout
+
+
+class Store:
+    """`with store.transaction:` commits, or rolls back. Reading needs neither."""
+
+    def __init__(
+        self, path: Path, identity: Identity | None = None, *, durable: bool = True
+    ) -> None:
+        """Open the store at `path`. With an `identity`, create it."""
+        if identity is None and not path.is_file():
+            raise InputError(
+                f"{path.parent} holds no project; make one with `siftline-central init`"
+            )
+        self.transaction: sqlite3.Connection = open_database(
+            path, _TABLES, _FORMAT, durable=durable
+        )
+        database = self.transaction
+        if identity is not None:
+            with database:
+                content = msgspec.msgpack.encode(identity)
+                database.execute("INSERT INTO project (identity) VALUES (?)", [content])
+        row = database.execute("SELECT identity FROM project").fetchone()
+        if row is None:
+            database.close()
+            raise InputError(f"{path} is empty; restore it from a backup")
+        self.identity = msgspec.msgpack.decode(row[0], type=Identity)
+        self.samples = SampleStore(database, self.identity.layout)
+        self.sites = SiteStore(database)
+        self.history = History(database)
+        self.commands = CommandQueue(database)
+
+    def close(self) -> None:
+        self.transaction.close()

@@ -1,0 +1,117 @@
+"""Stored samples. A site's number and its id for a sample make a repeat harmless."""
+
+import sqlite3
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from siftline_common.protocol.parcels import LateLabel, Sample
+from siftline_common.schema import Array, Layout
+
+INITIAL = 0  # stands in for the site of the samples that `init` was given
+MEASURING_AUDITS = 2000  # the latest audit samples measure; older ones go on to teach
+_OPERATOR_REVISION = 2**63 - 1  # a label given at the centre outranks any from a site
+_FIRST_MEASURING = f"""(
+    SELECT coalesce(min(position), 0) FROM (SELECT position FROM samples INDEXED BY samples_audit
+    WHERE audit_level IS NOT NULL ORDER BY position DESC LIMIT {MEASURING_AUDITS}))"""
+
+
+@dataclass(frozen=True)
+class Stored:
+    position: int
+    site: int
+    release: int
+    sample: Sample
+
+
+@dataclass(frozen=True)
+class Index:
+    """Labelled samples without their inputs, in order of arrival."""
+
+    positions: Array
+    labels: Array
+    audit_levels: Array
+
+
+class SampleStore:
+    def __init__(self, database: sqlite3.Connection, layout: Layout) -> None:
+        self._database = database
+        self._layout = layout
+
+    def add(self, site: int, release: int, samples: Iterable[Sample], wall: float) -> int:
+        """Store the samples that are new, and return how many those were."""
+        last = self._last_position()
+        added = self._database.executemany(
+            "INSERT OR IGNORE INTO samples VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, 0, ?)",
+            ((site, s.id, wall, release, s.score, s.audit_level, s.label, s.raw) for s in samples),
+        ).rowcount
+        query = "SELECT count(label) FROM samples NOT INDEXED WHERE position > ?"
+        self._count_labels(self._database.execute(query, [last]).fetchone()[0])
+        return added
+
+    def take_late_labels(self, site: int, labels: Iterable[LateLabel]) -> None:
+        changed = self._database.executemany(
+            "UPDATE samples SET label = ?, label_revision = ? "
+            "WHERE site = ? AND id = ? AND label_revision < ?",
+            ((late.label, late.revision, site, late.id, late.revision) for late in labels),
+        )
+        self._count_labels(changed.rowcount)
+
+    def label(self, labels: Iterable[tuple[int, str]]) -> int:
+        """Take (position, label) pairs from the operator, and return how many were found."""
+        changed = self._database.executemany(
+            "UPDATE samples SET label = ?, label_revision = ? WHERE position = ?",
+            ((label, _OPERATOR_REVISION, position) for position, label in labels),
+        ).rowcount
+        self._count_labels(changed)
+        return changed
+
+    def labels_taken(self) -> int:
+        """Every label so far, with a sample or after it. Its growth is what is new to learn."""
+        return int(self._database.execute("SELECT labels_taken FROM project").fetchone()[0])
+
+    def counts(self) -> tuple[int, int, int]:
+        """All samples, labelled ones, and audit samples."""
+        query = "SELECT count(*), count(label), count(audit_level) FROM samples"
+        total, labelled, audits = self._database.execute(query).fetchone()
+        return total, labelled, audits
+
+    def for_training(self) -> Index:
+        return self._index(f"(audit_level IS NULL OR position < {_FIRST_MEASURING})")
+
+    def for_measuring(self) -> Index:
+        return self._index(f"audit_level IS NOT NULL AND position >= {_FIRST_MEASURING}")
+
+    def inputs(self, positions: Sequence[int] | Array) -> Array:
+        inputs = np.empty((len(positions), *self._layout.shape), self._layout.dtype)
+        rows = inputs.reshape(len(inputs), int(np.prod(self._layout.shape)))
+        for row, position in zip(rows, map(int, positions), strict=True):
+            query = "SELECT raw FROM samples WHERE position = ?"
+            row[:] = np.frombuffer(
+                self._database.execute(query, [position]).fetchone()[0], row.dtype
+            )
+        return inputs
+
+    def after(self, position: int = 0) -> Iterator[Stored]:
+        """Every sample that arrived after `position`, in order."""
+        rows = self._database.execute(
+            "SELECT position, site, release, id, raw, label, score, audit_level FROM samples "
+            "WHERE position > ? ORDER BY position",
+            [position],
+        )
+        return (Stored(row[0], row[1], row[2], Sample(*row[3:])) for row in rows)
+
+    def _index(self, condition: str) -> Index:
+        rows = self._database.execute(
+            "SELECT position, label, coalesce(audit_level, 0) FROM samples "
+            f"WHERE label IS NOT NULL AND {condition} ORDER BY position"
+        ).fetchall()
+        columns = np.array(rows, object).reshape(-1, 3).T
+        return Index(columns[0].astype(np.int64), columns[1], columns[2].astype(np.int64))
+
+    def _last_position(self) -> int:
+        return int(self._database.execute("SELECT max(position) FROM samples").fetchone()[0] or 0)
+
+    def _count_labels(self, count: int) -> None:
+        self._database.execute("UPDATE project SET labels_taken = labels_taken + ?", [count])

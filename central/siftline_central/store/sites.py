@@ -1,0 +1,92 @@
+"""What the coordinator knows of each site: its record, its reports, and its unfinished parcels."""
+
+import sqlite3
+
+import msgspec
+
+from siftline_common.protocol.messages import Piece
+from siftline_common.protocol.parcels import Report, Tally
+
+KEPT_REPORTS = 3000  # for each site: a month, at one every 15 minutes
+_KEPT_PARCELS = 8  # for each site; more than it has in flight
+
+
+class Site(msgspec.Struct):
+    number: int
+    name: str
+    address: str
+    key: bytes
+    desired_number: int = 0
+    desired_content: bytes = b""  # a hash of what that number stands for
+    confirmed: bool = False  # the site has said that it holds that desired state
+    release: int | None = None
+    problem: str = ""
+    start: int = -1
+    serial: int = 0
+    earlier_start: int = -1
+    alternations: int = 0  # how often check-ins went back to the earlier start
+    heard_at: float | None = None
+    samples: int = 0
+    seen: int = 0
+    latest: Tally | None = None  # all that was reported on the newest release
+    refused: int = 0
+    bad_messages: int = 0
+    uplink_bytes: int = 0
+    downlink_bytes: int = 0
+
+    @property
+    def cloned(self) -> bool:
+        """A late packet from before a restart alternates twice. Two live agents go on."""
+        return self.alternations > 4
+
+
+class SiteStore:
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database = database
+
+    def all(self) -> list[Site]:
+        rows = self._database.execute("SELECT record FROM sites ORDER BY number")
+        return [msgspec.msgpack.decode(record, type=Site) for (record,) in rows]
+
+    def save(self, site: Site) -> None:
+        record = msgspec.msgpack.encode(site)
+        self._database.execute("REPLACE INTO sites VALUES (?, ?)", [site.number, record])
+
+    def add_report(self, site: int, report: Report, wall: float) -> bool:
+        """False if it is a repeat."""
+        added = self._database.execute(
+            "INSERT OR IGNORE INTO reports VALUES (NULL, ?, ?, ?, ?)",
+            [site, report.id, wall, msgspec.msgpack.encode(report.tallies)],
+        ).rowcount
+        self._database.execute(
+            "DELETE FROM reports WHERE position IN (SELECT position FROM reports WHERE site = ? "
+            "ORDER BY position DESC LIMIT -1 OFFSET ?)",
+            [site, KEPT_REPORTS],
+        )
+        return bool(added)
+
+    def held_bytes(self, site: int, parcel: bytes) -> int:
+        query = "SELECT max(reach) FROM pieces WHERE site = ? AND parcel = ?"
+        return int(self._database.execute(query, [site, parcel]).fetchone()[0] or 0)
+
+    def add_piece(self, site: int, piece: Piece) -> None:
+        self._database.execute(
+            "INSERT INTO pieces VALUES (NULL, ?, ?, ?, ?)",
+            [site, piece.parcel, piece.offset + len(piece.data), piece.data],
+        )
+        self._database.execute(
+            "DELETE FROM pieces WHERE site = :site AND parcel IN (SELECT parcel FROM pieces "
+            "WHERE site = :site GROUP BY parcel ORDER BY max(position) DESC LIMIT -1 OFFSET :kept)",
+            {"site": site, "kept": _KEPT_PARCELS},
+        )
+
+    def join_pieces(self, site: int, parcel: bytes) -> bytes:
+        """The whole parcel. Its rows stay, emptied, so that a repeat learns that all is held."""
+        where, names = "WHERE site = ? AND parcel = ?", [site, parcel]
+        rows = self._database.execute(f"SELECT data FROM pieces {where} ORDER BY reach", names)
+        content = b"".join(data or b"" for (data,) in rows)
+        self._database.execute(f"UPDATE pieces SET data = NULL {where}", names)
+        return content
+
+    def forget_pieces(self, site: int, parcel: bytes) -> None:
+        self._database.execute("DELETE FROM pieces WHERE site = ? AND parcel = ?", [site, parcel])

@@ -1,0 +1,33 @@
+"""The training worker: a process that takes jobs on stdin and answers on stdout."""
+
+import sys
+import traceback
+from contextlib import closing
+from pathlib import Path
+
+from siftline_central.children import Parent
+from siftline_central.jobs import JobFailed, JobResult, TrainJob
+from siftline_central.store.database import Store
+from siftline_common.errors import SiftlineError
+
+
+def main(path: Path) -> None:
+    parent: Parent[TrainJob] = Parent(TrainJob)
+    # Torch takes seconds to load, and the worker must be able to end with its parent meanwhile.
+    from siftline_central.training.job import run_job
+
+    for job in parent.requests():
+        result: JobResult
+        try:
+            with closing(Store(path)) as store:
+                result = run_job(store, job)
+        except SiftlineError as error:
+            result = JobFailed(str(error))
+        except Exception as error:
+            traceback.print_exc()
+            result = JobFailed(f"{type(error).__name__}: {error}")
+        parent.reply(result)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
