@@ -13,6 +13,7 @@ from rich.table import Column, Table
 from rich.text import Text
 from scipy import stats
 
+from siftline_common.spreadsheets import text_cell
 from siftline_common.units import format_size
 from siftline_sim import charts
 from siftline_sim.charts import Curve
@@ -182,11 +183,6 @@ def _write_rounds(arms: Arms, path: Path) -> None:
         writer.writerow(("arm", "selector", "limit", "seed", *Round.__struct_fields__))
         for arm, results in arms.items():
             for result in results:
-                names = [_as_text(text) for text in (arm, result.selector, result.limit)]
+                names = [text_cell(text) for text in (arm, result.selector, result.limit)]
                 for each in result.rounds:
                     writer.writerow((*names, result.seed, *msgspec.structs.astuple(each)))
-
-
-def _as_text(cell: str) -> str:
-    """A leading apostrophe stops a spreadsheet from running the cell as a formula."""
-    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell

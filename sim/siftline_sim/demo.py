@@ -1,0 +1,25 @@
+"""The demo: three cameras teach one model, as live processes over the embedded broker."""
+
+import numpy as np
+
+from siftline_common.samples.readers import Data, Dataset
+from siftline_common.schema import Array, Images
+from siftline_sim.cameras import demo_frames
+from siftline_sim.plan import Plan
+from siftline_sim.scenario import Scenario
+
+
+def demo_run() -> tuple[Scenario, Plan, Data]:
+    frames = demo_frames()
+
+    def dataset(inputs: Array, digits: Array) -> Dataset:
+        return Dataset(Images(inputs.shape[1:]), inputs, digits.astype(str).astype(object))
+
+    initial = dataset(frames.initial_x, frames.initial_y)
+    stream = dataset(frames.stream_x, frames.stream_y)
+    names, site_of = np.unique(frames.stream_site, return_inverse=True)
+    return (
+        Scenario(data="Digits through three cameras", live=True, rounds=3, share=0.03),
+        Plan(initial, stream, stream.labels, site_of, names.tolist()),
+        Data(stream, dataset(frames.test_x, frames.test_y)),
+    )

@@ -1,0 +1,62 @@
+"""What a run needs of a fleet, be it virtual or live."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import msgspec
+
+from siftline_central.config import ProjectSettings
+from siftline_central.store.commands import Command
+from siftline_common.schema import Array
+from siftline_edge.predictor import Answer
+from siftline_edge.settings import AgentSettings
+from siftline_edge.state import Counters
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """A project with its first release, and an enrolled folder for each site."""
+
+    folder: Path
+    settings: ProjectSettings
+    site_folders: dict[str, Path]
+    agent_settings: AgentSettings
+
+
+class SiteView(msgspec.Struct, frozen=True):
+    release: int | None
+    counters: Counters
+    problems: list[str]
+
+
+class Answered(msgspec.Struct, frozen=True):
+    ids: list[str]
+    labels: list[str]
+    release: int
+
+    @classmethod
+    def of(cls, answers: list[Answer]) -> "Answered":
+        return cls([a.id for a in answers], [a.label for a in answers], answers[0].release)
+
+
+class Fleet(Protocol):
+    """Times are seconds into the stream, which begins when every site has its first release."""
+
+    def advance(self, time_s: float) -> None: ...
+
+    def settle(self) -> float:
+        """Go on until no job runs and every site serves the latest release. Returns the time."""
+
+    def predict(
+        self, site: int, inputs: Array, labels: Sequence[str | None] | None
+    ) -> Answered: ...
+
+    def label(self, site: int, labels: list[tuple[str, str]]) -> None: ...
+
+    def command(self, command: Command) -> None: ...
+
+    def views(self) -> list[SiteView]: ...
+
+    def close(self) -> None: ...

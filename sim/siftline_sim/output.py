@@ -1,0 +1,58 @@
+"""What a run leaves in its folder, and says in the terminal."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+from siftline_common.units import format_size
+from siftline_sim import engine
+from siftline_sim.report import write_report
+from siftline_sim.results import Outcome, Result
+
+
+def write_outcome(outcome: Outcome, out: Path) -> None:
+    out.mkdir(parents=True, exist_ok=True)
+    result = msgspec.json.format(msgspec.json.encode(outcome.result))
+    (out / "result.json").write_bytes(result + b"\n")
+    (out / "model.onnx").write_bytes(outcome.model)
+    write_report(outcome, out / "report.html")
+
+
+def summary(result: Result) -> str:
+    lines = []
+    if result.accuracy is not None:
+        lines.append(
+            ("Test accuracy", f"{result.initial_accuracy:.2%} before, {result.accuracy:.2%} after")
+        )
+    if result.stream_accuracy is not None:
+        never = f"{result.initial_stream_accuracy:.2%} without updates"
+        lines.append(("Stream accuracy", f"{result.stream_accuracy:.2%}, against {never}"))
+    up, down, everything = result.uplink_bytes, result.downlink_bytes, result.everything_bytes
+    lines += [
+        ("Samples sent", f"{result.samples_sent:,} of {result.samples_seen:,}"),
+        ("Uplink", f"{format_size(up)}, against {format_size(everything)} for sending everything"),
+        (
+            "Downlink",
+            f"{format_size(down)}, for {result.releases} releases to {len(result.sites)} sites",
+        ),
+        (
+            "Both directions",
+            f"{format_size(up + down)}, {(up + down) / everything:.0%} of sending everything",
+        ),
+    ]
+    return "\n".join(f"{name:<17}{value}" for name, value in lines)
+
+
+@contextmanager
+def progress_bar(title: str) -> Iterator[engine.Progress]:
+    doing = TextColumn("{task.fields[doing]}", markup=False)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(24), TaskProgressColumn()
+    with Progress(
+        *columns, TimeElapsedColumn(), doing, console=Console(stderr=True), refresh_per_second=2
+    ) as bar:
+        task = bar.add_task(title, total=1, doing="")
+        yield lambda done, doing: bar.update(task, completed=done, doing=doing)

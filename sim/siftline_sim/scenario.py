@@ -1,0 +1,180 @@
+"""A scenario: everything that decides a run. It extends the coordinator's own settings."""
+
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+from msgspec.structs import replace
+
+from siftline_central.config import NEVER, ProjectSettings
+from siftline_common.budget import MIN_RATE_BYTES_PER_S, RESERVE_BYTES
+from siftline_common.config import load_settings
+from siftline_common.errors import InputError
+from siftline_common.site_settings import SELECTORS, UNLIMITED
+from siftline_common.units import format_size, parse_duration, parse_rate, parse_size
+from siftline_edge.selectors import BUILT_IN, load_selector
+from siftline_edge.settings import AgentSettings
+
+COORDINATOR = "coordinator"
+LIMITS = ("share", "uplink", "budget")
+Chance = Annotated[float, Meta(ge=0, lt=1)]
+
+
+class Link(msgspec.Struct, frozen=True):
+    """Each site's link to the broker, alike in both directions. Jitter reorders packets."""
+
+    rate: str = UNLIMITED
+    delay: str = "50ms"
+    jitter: str = "0s"
+    loss: Chance = 0
+    duplication: Chance = 0
+
+    def __post_init__(self) -> None:
+        _ = parse_duration(self.delay), parse_duration(self.jitter)
+        if not self.rate_bytes_per_s:
+            raise InputError("a link's rate must be above zero")
+
+    @property
+    def rate_bytes_per_s(self) -> float:
+        return math.inf if self.rate == UNLIMITED else parse_rate(self.rate)
+
+
+class Outage(msgspec.Struct, frozen=True):
+    """`site` is a site's name or "coordinator". Left empty, it means every site."""
+
+    start: str
+    length: str
+    site: str = ""
+
+    def __post_init__(self) -> None:
+        _ = self.span_s
+
+    @property
+    def span_s(self) -> tuple[float, float]:
+        start_s = parse_duration(self.start)
+        return start_s, start_s + parse_duration(self.length)
+
+
+class Restart(msgspec.Struct, frozen=True):
+    """A process loses its memory and its connection, and starts again from its disk."""
+
+    at: str
+    site: str = ""
+
+    def __post_init__(self) -> None:
+        parse_duration(self.at)
+
+
+class Scenario(ProjectSettings, frozen=True):
+    """docs/simulator.md describes each field."""
+
+    data: str = ""
+    test: str = ""
+    label: str = ""
+    site_column: str = ""
+    ignore: tuple[str, ...] = ()
+    sites: Annotated[int, Meta(ge=1, le=1000)] | None = None
+    skew: Annotated[float, Meta(ge=0.001, le=1e6)] | None = None
+    initial: Annotated[int, Meta(ge=2)] | None = None
+    rounds: Annotated[int, Meta(ge=0, le=10_000)] | None = None
+    seed: Annotated[int, Meta(ge=0)] = 0
+    live: bool = False
+    share: Annotated[float, Meta(ge=0, le=1)] | None = None
+    uplink: str | None = None
+    budget: str | None = None
+    selector: str = ""
+    duration: str = "1day"
+    train_time: str = "30s"
+    labels: Literal["site", "central"] = "site"
+    label_noise: Annotated[float, Meta(ge=0, le=1)] = 0
+    label_delay: str = "0s"
+    link: Link = msgspec.field(default_factory=Link)
+    outages: tuple[Outage, ...] = ()
+    restarts: tuple[Restart, ...] = ()
+    agent: AgentSettings = msgspec.field(default_factory=AgentSettings)
+
+    def __post_init__(self) -> None:
+        _ = parse_duration(self.train_time), parse_duration(self.label_delay)
+        if not self.duration_s:
+            raise InputError("the duration must be above zero")
+        if sum(getattr(self, limit) is not None for limit in LIMITS) > 1:
+            raise InputError("give only one of share, uplink and budget")
+        if self.live and (self.link != Link() or self.outages or self.restarts):
+            raise InputError("a live run has real links; leave out link, outages and restarts")
+        if self.broker.url and not self.live:
+            raise InputError("--broker goes with --live")
+
+    @property
+    def duration_s(self) -> float:
+        return parse_duration(self.duration)
+
+    @property
+    def selector_name(self) -> str:
+        return self.selector or self.agent.selector or self.site.selector
+
+    @property
+    def limit(self) -> str:
+        """What holds the sites back, in words."""
+        if self.selector_name == "all":
+            return "no limit"
+        given = [
+            f"{name} {getattr(self, name)}" for name in LIMITS if getattr(self, name) is not None
+        ]
+        return given[0] if given else f"budget {self.site.budget}"
+
+    def settings(self, sites: int) -> tuple[ProjectSettings, AgentSettings]:
+        """What a deployment with this many sites would be given."""
+        name, site, agent = self.selector_name, self.site, self.agent
+        load_selector(name)
+        if self.labels == "central" and name in BUILT_IN and BUILT_IN[name].needs_labels:
+            raise InputError(f"the selector {name} needs labels at the sites, not --labels central")
+        if name in SELECTORS:
+            site, agent = replace(site, selector=name), replace(agent, selector="")
+        else:
+            agent = replace(agent, selector=name)
+
+        if name == "all":
+            site = replace(site, budget=UNLIMITED, burst="auto", share=1.0)
+            agent = replace(agent, spool_size="1TB")
+        elif self.share is not None:
+            site = replace(site, budget=UNLIMITED, share=self.share)
+        elif self.budget is not None:
+            site = replace(site, budget=self.budget)
+        elif self.uplink is not None:
+            each = parse_size(self.uplink) // sites
+            least = math.ceil(RESERVE_BYTES + max(MIN_RATE_BYTES_PER_S * self.duration_s, 1000))
+            if each < least:
+                raise InputError(
+                    f"--uplink {self.uplink} cannot carry the control traffic of {sites} sites for "
+                    f"{self.duration}; give more than {format_size(least * sites)}"
+                )
+            # Such a site starts with its reserve alone, and earns the rest over the stream.
+            site = replace(site, budget=f"{each - RESERVE_BYTES}B/{self.duration_s:f}s")
+            agent = replace(agent, uplink_limit=f"{each}B")
+
+        every = self.retraining.every if self.rounds is None else NEVER
+        retraining = replace(self.retraining, every=every, seed=self.seed)
+        return ProjectSettings(site, retraining, self.training, self.images, self.broker), agent
+
+
+def load_scenario(path: Path | None, options: Iterable[tuple[str, Any]]) -> Scenario:
+    """The file at `path` under the command's `options`. Paths in the file are relative to it."""
+    options = list(options)
+    keys = {key for key, _ in options}
+    defaults: list[tuple[str, Any]] = []
+    if path is not None:
+        written = load_settings(Scenario, path)
+        defaults += [
+            (key, str(path.parent / v)) for key in ("data", "test") if (v := getattr(written, key))
+        ]
+        if written.selector.rpartition(":")[0].endswith(".py"):
+            defaults.append(("selector", str(path.parent / written.selector)))
+        if keys.intersection(LIMITS):
+            defaults += [(limit, None) for limit in LIMITS]
+    scenario = load_settings(Scenario, path, defaults + options)
+    if not scenario.data:
+        raise InputError("name the data, with --data or in a scenario file")
+    return scenario

@@ -1,0 +1,189 @@
+"""The virtual fleet: shells that join the real cores to a virtual clock and simulated links."""
+
+import functools
+import random
+from collections.abc import Sequence
+from pathlib import Path
+
+from siftline_central import core as central
+from siftline_central.core import CoordinatorCore
+from siftline_central.jobs import TrainJob
+from siftline_central.store import database
+from siftline_central.store.commands import Command
+from siftline_central.store.database import Store
+from siftline_central.training.job import run_job
+from siftline_common.protocol.framing import Broker
+from siftline_common.release.runtime import Model, ModelLoader
+from siftline_common.schema import Array
+from siftline_common.units import format_duration, parse_duration
+from siftline_edge import core as edge
+from siftline_edge.core import AgentCore, first_sample_id
+from siftline_edge.predictor import observe
+from siftline_edge.selectors import load_selector
+from siftline_edge.state import open_site
+from siftline_sim.clock import Alarm, Clock
+from siftline_sim.fleet import Answered, Deployment, SiteView
+from siftline_sim.invariants import BudgetMeter, InvariantError, require, unconverged
+from siftline_sim.links import SimulatedBroker, SimulatedLink
+from siftline_sim.scenario import COORDINATOR, Link, Scenario
+
+_SETTLE_S = 30 * 86_400.0
+
+
+class VirtualSite:
+    def __init__(self, fleet: "VirtualFleet", name: str, folder: Path) -> None:
+        self.name = name
+        self._fleet = fleet
+        self._rng = random.Random(fleet.rng.getrandbits(64))
+        self._alarm = Alarm(fleet.clock, self.step)
+        self.database = open_site(folder, None, durable=False)
+        self.meter = BudgetMeter(name, fleet.deployment.settings.site)
+        self._boot()
+        self.link = SimulatedLink(
+            self.core.state.invite.endpoint,
+            self.step,
+            fleet.broker,
+            fleet.clock,
+            fleet.scenario.link,
+            random.Random(fleet.rng.getrandbits(64)),
+            lambda size_bytes: self.meter.add(size_bytes, fleet.clock.now, fleet.clock.now),
+        )
+
+    def restart(self) -> None:
+        self.link.close()
+        self._boot()
+
+    def step(self, *events: edge.Event) -> None:
+        for action in self.core.step(events, self._fleet.clock.now):
+            self.link.send(action)
+        self._alarm.set(self.core.wake_at)
+
+    def predict(self, inputs: Array, labels: Sequence[str | None] | None) -> Answered:
+        if self.core.model is None:
+            raise InvariantError(f"{self.name} had a model, and now has none")
+        observed = observe(self.core.model, inputs, labels)
+        observed.first_id = self._next_id
+        self._next_id += len(inputs)
+        answered = Answered.of(observed.answers())
+        self.step(observed)
+        return answered
+
+    def _boot(self) -> None:
+        fleet, settings = self._fleet, self._fleet.deployment.agent_settings
+        selector = load_selector(settings.selector) if settings.selector else None
+        self.core = AgentCore(
+            self.database, settings, selector, fleet.load_model, fleet.clock.now, self._rng
+        )
+        self._next_id = first_sample_id(self._rng)
+        self._alarm.set(fleet.clock.now)
+
+
+class VirtualCoordinator:
+    """A job is computed when it is asked for, and its result arrives `train_time` later."""
+
+    def __init__(self, fleet: "VirtualFleet") -> None:
+        self._fleet = fleet
+        self._rng = random.Random(fleet.rng.getrandbits(64))
+        self._alarm = Alarm(fleet.clock, self.step)
+        self.store = Store(fleet.deployment.folder / database.FILE, durable=False)
+        self._boot()
+        endpoint = self._core.topics.coordinator(Broker("simulated", 0))
+        near = Link(delay="1ms")
+        self.link = SimulatedLink(endpoint, self.step, fleet.broker, fleet.clock, near, self._rng)
+
+    def restart(self) -> None:
+        self.link.close()
+        self._boot()
+
+    def step(self, *events: central.Event) -> None:
+        clock = self._fleet.clock
+        for action in self._core.step(events, clock.now, clock.now):
+            if isinstance(action, TrainJob):
+                self._train(action)
+            else:
+                self.link.send(action)
+        self._alarm.set(self._core.wake_at)
+
+    def _train(self, job: TrainJob) -> None:
+        asker, trained, clock = self._core, run_job(self.store, job), self._fleet.clock
+        self.training = True
+
+        def deliver() -> None:
+            if asker is self._core:  # a restart ends the worker too
+                self.training = False
+                self.step(trained)
+                self.release = trained.release.number
+
+        clock.at(clock.now + parse_duration(self._fleet.scenario.train_time), deliver)
+
+    def _boot(self) -> None:
+        settings, now = self._fleet.deployment.settings, self._fleet.clock.now
+        self._core = CoordinatorCore(self.store, settings, now, self._rng)
+        self.release = self.store.history.latest().number
+        self.training = False
+        self._alarm.set(now)
+
+
+class VirtualFleet:
+    def __init__(self, deployment: Deployment, scenario: Scenario) -> None:
+        self.deployment = deployment
+        self.scenario = scenario
+        self.clock = Clock()
+        self.broker = SimulatedBroker()
+        self.rng = random.Random(scenario.seed)
+        self.load_model: ModelLoader = functools.lru_cache(maxsize=8)(Model)
+        self.coordinator = VirtualCoordinator(self)
+        self.sites = [VirtualSite(self, *site) for site in deployment.site_folders.items()]
+        self._faults_end = self._zero = 0.0
+        self.settle()
+        self._zero = self.clock.now
+        for outage in scenario.outages:
+            start, end = (self._zero + seconds for seconds in outage.span_s)
+            self._faults_end = max(self._faults_end, end)
+            for member in self._named(outage.site):
+                self.clock.at(start, functools.partial(member.link.cut, end))
+        for restart in scenario.restarts:
+            for member in self._named(restart.site):
+                self.clock.at(self._zero + parse_duration(restart.at), member.restart)
+
+    def advance(self, time_s: float) -> None:
+        self.clock.run(self._zero + time_s)
+
+    def settle(self) -> float:
+        self.clock.run(self.clock.now)
+        if not self.clock.run(max(self.clock.now, self._faults_end) + _SETTLE_S, self._settled):
+            raise unconverged(self.views(), format_duration(_SETTLE_S))
+        for site in self.sites:
+            counted, metered = site.core.state.counters.uplink_bytes, site.meter.total_bytes
+            require(counted == metered, f"{site.name} counted {counted} bytes, and sent {metered}")
+        return self.clock.now - self._zero
+
+    def predict(self, site: int, inputs: Array, labels: Sequence[str | None] | None) -> Answered:
+        return self.sites[site].predict(inputs, labels)
+
+    def label(self, site: int, labels: list[tuple[str, str]]) -> None:
+        self.sites[site].core.label(labels)
+        self.sites[site].step()
+
+    def command(self, command: Command) -> None:
+        self.coordinator.store.commands.submit(command)
+        self.coordinator.step()
+
+    def views(self) -> list[SiteView]:
+        states = (site.core.state for site in self.sites)
+        return [SiteView(s.release, s.counters, list(s.problems.values())) for s in states]
+
+    def close(self) -> None:
+        self.coordinator.store.close()
+        for site in self.sites:
+            site.database.close()
+
+    def _settled(self) -> bool:
+        return not self.coordinator.training and all(
+            site.core.state.release == self.coordinator.release for site in self.sites
+        )
+
+    def _named(self, name: str) -> Sequence[VirtualSite | VirtualCoordinator]:
+        if name == COORDINATOR:
+            return [self.coordinator]
+        return [site for site in self.sites if name in ("", site.name)]
