@@ -8,9 +8,9 @@ from torch.nn import functional
 
 from siftline_common.schema import Images, Layout, Sequences, Table
 
-_SHIFT = 0.08  # of each side
-_TURN_RADIANS = math.radians(12)
-_ZOOM = 0.12
+_SHIFT = 0.06  # of each side
+_TURN_RADIANS = math.radians(10)
+_ZOOM = 0.1
 _GAIN = 0.15
 _BLANKS = 0.02
 
@@ -21,8 +21,7 @@ def augment(batch: Tensor, layout: Layout, generator: Generator, *, flips: bool)
         case Images():
             return _warp(batch, generator, flips)
         case Sequences():
-            gains = 1 + _uniform(_GAIN, generator, len(batch), 1, *batch.shape[2:])
-            return _blank(batch * gains, generator)
+            return _blank(_amplify(batch, generator), generator)
         case Table():
             return _blank(batch, generator)
 
@@ -34,6 +33,12 @@ def _uniform(limit: float, generator: Generator, *shape: int) -> Tensor:
 def _blank(batch: Tensor, generator: Generator) -> Tensor:
     """Sites will meet missing values even where the stored samples have none."""
     return batch.masked_fill(torch.rand(batch.shape, generator=generator) < _BLANKS, math.nan)
+
+
+def _amplify(batch: Tensor, generator: Generator) -> Tensor:
+    """Scale each channel about its own mean, as scaling a large offset would drown the signal."""
+    means = batch.nanmean(dim=1, keepdim=True)
+    return batch + (batch - means) * _uniform(_GAIN, generator, *means.shape)
 
 
 def _warp(batch: Tensor, generator: Generator, flips: bool) -> Tensor:

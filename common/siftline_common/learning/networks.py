@@ -10,6 +10,7 @@ from siftline_common.schema import Array, Images, Layout, Schema, Sequences, Tab
 
 _CALIBRATION_BYTES = 4 * 2**20
 _FINAL_SIDE = 4  # convolutions halve an axis until it is this short
+_LARGE_SIDE = 56
 _FARTHEST = 1e4  # in spreads from the centre; it keeps infinities out of the network
 
 
@@ -179,13 +180,17 @@ def _image_body(layout: Images, width: int) -> tuple[nn.Sequential, int]:
         return 1 + (rows > above), 1 + (columns > above)
 
     # Layers at full resolution cost most and add least, so the first one strides.
-    stem = [1 if side < 16 else 2 if side < 56 else 4 for side in (rows, columns)]
-    convolve(width, 5, (stem[0], stem[1]))
+    stem = [1 if side < 16 else 2 if side < _LARGE_SIDE else 4 for side in (rows, columns)]
+    convolve(2 * width, 5, (stem[0], stem[1]))
     convolve(2 * width, 3, halving(2 * _FINAL_SIDE))
-    convolve(2 * width, 3, (1, 1))
-    convolve(4 * width, 3, halving(_FINAL_SIDE))
+    convolve(3 * width, 3, (1, 1))
+    convolve(3 * width, 3, halving(_FINAL_SIDE))
     while max(rows, columns) > _FINAL_SIDE:
-        convolve(4 * width, 3, halving(_FINAL_SIDE))
+        convolve(3 * width, 3, halving(_FINAL_SIDE))
+    # A small image is usually a crop, where the place of a feature says much. In a large one it
+    # says little, and weights for each place would overfit.
+    if max(layout.shape[:2]) >= _LARGE_SIDE:
+        return nn.Sequential(*layers, _Mean()), channels
     return nn.Sequential(*layers, nn.Flatten()), channels * rows * columns
 
 

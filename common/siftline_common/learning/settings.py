@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 class TrainingSettings(Struct, frozen=True, forbid_unknown_fields=True):
     steps: Annotated[
         int, Meta(gt=0, description="The most optimiser steps in a retrain. More take longer.")
-    ] = 800
+    ] = 500
     epochs: Annotated[
         int, Meta(gt=0, description="The most passes over the samples. More fit small sets closer.")
     ] = 40

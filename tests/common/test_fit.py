@@ -1,0 +1,124 @@
+import numpy as np
+import pytest
+import torch
+
+from siftline_common.learning.augment import augment
+from siftline_common.learning.fit import fit
+from siftline_common.learning.networks import Network
+from siftline_common.learning.settings import TrainingSettings
+from siftline_common.schema import Column, Images, Schema, Sequences, Table
+
+NUMBER = Table((Column("x"),))
+
+
+@pytest.fixture(autouse=True)
+def _one_seeded_thread():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        yield
+    torch.set_num_threads(threads)
+
+
+def network_for(layout):
+    return Network(Schema(layout, ("a", "b")), 8)
+
+
+def answers(layout, inputs, targets, queries, **settings):
+    network = network_for(layout)
+    fit(network, inputs, targets, TrainingSettings(**settings), seed=0)
+    return network(torch.from_numpy(queries))[0].argmax(dim=1).numpy()
+
+
+def batch_sizes(layout, count, **settings):
+    network, sizes = network_for(layout), []
+    network.register_forward_pre_hook(lambda _, batch: sizes.append(len(batch[0])))
+    inputs = np.zeros((count, *layout.shape), layout.dtype)
+    fit(network, inputs, np.arange(count) % 2, TrainingSettings(**settings), seed=0)
+    return sizes
+
+
+def bars(count, seed):
+    """A bright row or a bright column, anywhere in noise."""
+    random = np.random.default_rng(seed)
+    images, targets = random.integers(0, 60, (count, 12, 12), np.uint8), np.arange(count) % 2
+    for image, target in zip(images, targets, strict=True):
+        (image.T if target else image)[random.integers(2, 10)] = 255
+    return images, targets
+
+
+def waves(count, seed):
+    """A slow or a fast wave in any phase."""
+    phases, targets = np.random.default_rng(seed).uniform(0, 7, (count, 1)), np.arange(count) % 2
+    values = 500 + np.sin(phases + np.arange(32) * (0.3 + targets[:, None]))
+    return values[..., None].astype(np.float32), targets
+
+
+def rows(count, seed):
+    """The class is whether a large number agrees with a category. The last column is constant."""
+    high, kind = np.random.default_rng(seed).integers(0, 2, (2, count))
+    return np.stack([1e6 + 1e3 * high, kind, np.ones(count)], 1).astype(np.float32), high ^ kind
+
+
+@pytest.mark.parametrize(
+    ("layout", "make"),
+    [
+        (Images((12, 12)), bars),
+        (Sequences((32, 1)), waves),
+        (Table((Column("x"), Column("kind", ("p", "q")), Column("one"))), rows),
+    ],
+    ids=["images", "sequences", "table"],
+)
+def test_what_is_learnt_holds_on_new_samples(layout, make):
+    queries, truth = make(100, seed=1)
+    got = answers(layout, *make(100, seed=0), queries, batch_size=16, steps=100, learning_rate=0.01)
+    assert (got == truth).all()
+
+
+@pytest.mark.parametrize("newer", [0, 1])
+def test_newer_rows_outweigh_older_ones_that_disagree(newer):
+    inputs, targets = np.zeros((400, 1), np.float32), np.repeat([1 - newer, newer], 200)
+    assert answers(NUMBER, inputs, targets, inputs[:1]) == [newer]
+
+
+@pytest.mark.parametrize(
+    ("count", "settings", "steps"),
+    [(1000, {"steps": 7}, 7), (1000, {"epochs": 6, "batch_size": 50}, 120), (2, {}, 100)],
+    ids=["the limit", "epochs", "the floor"],
+)
+def test_steps_follow_the_number_of_samples_up_to_the_limit(count, settings, steps):
+    assert len(batch_sizes(NUMBER, count, **settings)) == steps
+
+
+def test_large_samples_train_in_smaller_batches():
+    assert batch_sizes(Images((400, 400, 3)), 2, steps=1) == [8]
+
+
+def changed(layout, sample, flips=False):
+    batch = torch.tensor(np.stack([sample] * 200))
+    return augment(batch, layout, torch.Generator().manual_seed(0), flips=flips).numpy()
+
+
+@pytest.mark.parametrize("flips", [False, True])
+def test_images_are_mirrored_only_on_request_and_never_upside_down(flips):
+    image = np.zeros((16, 40, 3), np.uint8)
+    image[:8, :20, 0] = 255
+    warped = changed(Images(image.shape), image, flips)
+    assert not warped[..., 1:].any()
+    assert not warped[:, -1].any()
+    mirrored = (
+        warped[:, :, 20:].sum(axis=(1, 2, 3)) > warped[:, :, :20].sum(axis=(1, 2, 3))
+    ).mean()
+    assert 0.3 < mirrored < 0.7 if flips else mirrored == 0
+
+
+def test_each_image_of_a_batch_gets_its_own_warp():
+    image = bars(1, seed=0)[0][0]
+    assert len(np.unique(changed(Images(image.shape), image), axis=0)) == 200
+
+
+def test_cells_of_a_table_are_blanked_but_never_altered():
+    cells = changed(Table((Column("x"),) * 10), np.full(10, 3, np.float32))
+    assert 0 < np.isnan(cells).mean() < 0.05
+    assert (cells[~np.isnan(cells)] == 3).all()
