@@ -57,7 +57,7 @@ class Fleet:
     @property
     def highest_release(self) -> int:
         """After a restore from backup, sites may serve a number that the store has never seen."""
-        return max([self._offer.number, *(site.release or 0 for site in self._sites.values())])
+        return max([self._offer.number, *(site.highest_release for site in self._sites.values())])
 
     def add(self, command: AddSite) -> None:
         if all(site.name != command.name for site in self._sites.values()):
@@ -100,6 +100,7 @@ class Fleet:
         if message.serial > site.serial:  # or it is a repeat, or was overtaken
             site.serial, site.problem = message.serial, message.problem
             site.release = message.release or None
+            site.highest_release = max(site.highest_release, message.release)
         signed = self._signed(site)
         holds_it = message.desired_tag == tag_of(hashlib.sha256(signed.desired).digest())
         if not holds_it and message.desired_number >= site.desired_number:

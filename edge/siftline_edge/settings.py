@@ -15,7 +15,7 @@ class AgentSettings(msgspec.Struct, frozen=True):
     """An empty `selector` leaves the choice to the coordinator. docs/edge.md describes the rest."""
 
     selector: str = ""
-    spool_samples: Annotated[int, msgspec.Meta(ge=1)] = 4096
+    spool_samples: Annotated[int, msgspec.Meta(ge=1)] = 2048
     spool_size: str = "128MB"
     label_window: str = "256MB"
     uplink_limit: str = UNLIMITED

@@ -20,6 +20,7 @@ class Site(msgspec.Struct):
     desired_content: bytes = b""  # a hash of what that number stands for
     confirmed: bool = False  # the site has said that it holds that desired state
     release: int | None = None
+    highest_release: int = 0
     problem: str = ""
     start: int = -1
     serial: int = 0

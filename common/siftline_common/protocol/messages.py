@@ -39,7 +39,7 @@ class CheckIn(Message, frozen=True, tag=0):
     serial: Count
     desired_number: Count
     desired_tag: Tag
-    release: Count
+    release: Annotated[int, Meta(ge=0, lt=2**31)]
     problem: Problem = ""
 
 

@@ -1,0 +1,146 @@
+import itertools
+
+import numpy as np
+import pytest
+
+from siftline_common.protocol.framing import MAX_PACKET_BYTES
+from siftline_common.protocol.messages import CheckIn, Piece
+from siftline_common.samples import codec
+from tests.rigs import points
+
+HOUR, DAY = 3600, 86_400
+
+
+def metered(rig):
+    """A list that gathers the time and size of every packet that the site sends."""
+    packets, add = [], rig.site.meter.add
+
+    def record(size, since, until):
+        packets.append((until, size))
+        add(size, since, until)
+
+    rig.site.meter.add = record
+    return packets
+
+
+def test_no_interval_exceeds_the_budget_through_losses_and_restarts(rig):
+    rig = rig(budget="24kB/day", site__burst="3kB", link__loss=0.2)
+    packets = metered(rig)
+    for hour in range(48):
+        rig.predict(points(300, seed=hour).inputs)
+        rig.wait(HOUR)
+        if hour % 5 == 0:
+            rig.site.restart()
+    times, sizes = np.array(packets).T
+    totals = np.concatenate([[0], sizes.cumsum()])
+    for first, last in itertools.combinations_with_replacement(range(len(times)), 2):
+        allowed = 3000 + (times[last] - times[first]) * 1000 / HOUR
+        assert totals[last + 1] - totals[first] <= allowed
+    assert totals[-1] > 0.9 * 48_000
+
+
+def test_restarting_grants_no_new_burst(rig):
+    rig = rig(budget="2kB/day", site__burst="5kB")
+    for _ in range(30):
+        rig.predict(points(500).inputs)
+        rig.wait(10)
+        rig.site.restart()
+    assert 4000 < rig.counters.uplink_bytes <= 5010
+
+
+def test_samples_leave_the_reserve_so_a_release_still_comes_at_once(rig):
+    rig = rig(budget="5kB/day")
+    rig.predict(points(2000).inputs)
+    rig.wait(60)
+    began = rig.fleet.clock.now
+    rig.retrain()
+    assert rig.state.waiting > 1000
+    assert rig.fleet.clock.now - began < 35  # training takes 30 s
+
+
+def test_a_silent_coordinator_is_sent_few_samples_and_nothing_is_lost(rig):
+    rig = rig(selector="all")
+    rig.fleet.coordinator.link.cut(until=rig.fleet.clock.now + DAY)
+    sent = rig.tap()
+    ids = []
+    for seed in range(20):
+        ids += rig.predict(points(10, seed=seed).inputs)
+        rig.wait(HOUR)
+    assert rig.counters.acknowledged == 0
+    assert sum(isinstance(message, Piece) for message in sent) <= 2
+    assert sum(isinstance(message, CheckIn) for message in sent) < 35
+    rig.wait(4 * HOUR + 60)  # the coordinator's hello ends the backoff
+    assert set(rig.stored()) == set(ids)
+    assert (rig.counters.acknowledged, rig.state.waiting) == (200, 0)
+
+
+def test_a_slow_link_causes_no_repeats(rig):
+    rig = rig(selector="all", link__rate="100B/s")
+    sent = rig.tap()
+    rig.predict(points(20_000).inputs)
+    rig.wait(2 * HOUR)
+    pieces = [(m.parcel, m.offset) for m in sent if isinstance(m, Piece)]
+    assert rig.counters.acknowledged == 20_000
+    assert len(pieces) == len(set(pieces))
+
+
+@pytest.mark.parametrize("burst", ["2kB", "1MB"])
+def test_a_large_sample_travels_in_pieces_and_resumes_after_restarts(rig, burst):
+    data = points(110, columns=30_000)
+    rig = rig(
+        data=data,
+        budget="1kB/s",
+        site__burst=burst,
+        link__rate="2kB/s",
+        training__steps=1,
+        training__width=1,
+    )
+    packets = metered(rig)
+    (id_,) = rig.predict(data.inputs[:1])
+    rig.wait(40)
+    assert not rig.stored()
+    rig.site.restart()
+    rig.fleet.coordinator.restart()
+    sent = rig.tap()
+    rig.wait(HOUR)
+    assert rig.stored()[id_].raw == data.inputs[0].tobytes()
+    assert next(m for m in sent if isinstance(m, Piece) and m.total > 10**5).offset > 0
+    assert max(size for _, size in packets) <= (2000 if burst == "2kB" else MAX_PACKET_BYTES)
+
+
+def test_a_parcel_that_the_coordinator_refuses_is_dropped_and_counted(rig, monkeypatch):
+    rig = rig()
+    with monkeypatch.context() as patch:
+        patch.setattr(codec, "encode", lambda _: (99, b"from a later version"))
+        rig.predict(points(1).inputs)
+        rig.wait(HOUR)
+    assert (rig.counters.refused, rig.state.waiting) == (1, 0)
+    assert "codec 99" in rig.state.problems["refusal"]
+    (id_,) = rig.predict(points(1).inputs)
+    rig.wait(HOUR)
+    assert list(rig.stored()) == [id_]
+
+
+def test_a_sample_is_acknowledged_only_once_it_is_committed(rig, monkeypatch):
+    rig = rig()
+
+    def disk_full(*_):
+        raise OSError("disk full")
+
+    monkeypatch.setattr(rig.store.sites, "save", disk_full)  # the last write before the commit
+    (id_,) = rig.predict(points(1).inputs)
+    with pytest.raises(OSError, match="disk full"):
+        rig.wait(60)
+    rig.wait(1)
+    assert (rig.counters.acknowledged, rig.stored()) == (0, {})
+    monkeypatch.undo()
+    rig.fleet.coordinator.restart()
+    rig.wait(60)
+    assert (rig.counters.acknowledged, list(rig.stored())) == (1, [id_])
+
+
+def test_an_idle_site_costs_little(rig):
+    rig = rig()
+    before = rig.counters.uplink_bytes + rig.counters.downlink_bytes
+    rig.wait(DAY)
+    assert 1000 < rig.counters.uplink_bytes + rig.counters.downlink_bytes - before < 5000

@@ -1,0 +1,142 @@
+"""Small data, a virtual fleet and real commands, for tests that join both ends."""
+
+import json
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from siftline_central.store.commands import Retrain
+from siftline_common.config import load_settings
+from siftline_common.protocol.sealing import coordinator_channel
+from siftline_common.samples.readers import Dataset
+from siftline_common.schema import Column, Table
+from siftline_common.transport import Publish
+from siftline_sim.engine import deploy
+from siftline_sim.plan import make_plan
+from siftline_sim.scenario import Scenario
+from siftline_sim.virtual import VirtualFleet
+
+QUICK = ("--set", "training.steps=40")
+
+
+def points(count, columns=2, seed=0):
+    """Rows whose class is the sign of their first column."""
+    inputs = np.random.default_rng(seed).normal(size=(count, columns)).astype(np.float32)
+    layout = Table(tuple(Column(f"x{i}") for i in range(columns)), "side")
+    return Dataset(layout, inputs, np.where(inputs[:, 0] > 0, "right", "left").astype(object))
+
+
+def write_bars(path, count=600, seed=0):
+    """Noisy 12×12 images with a bright bar in one of three places."""
+    rng = np.random.default_rng(seed)
+    labels = rng.integers(0, 3, count + 150)
+    images = rng.integers(0, 140, (len(labels), 12, 12), dtype=np.uint8)
+    for image, label in zip(images, labels, strict=True):
+        image[4 * label + 1 : 4 * label + 3] += 60
+    np.savez(
+        path,
+        x_train=images[:count],
+        y_train=labels[:count],
+        x_test=images[count:],
+        y_test=labels[count:],
+    )
+    return path
+
+
+def scenario(**options):
+    defaults = {"data": "points", "initial": 100, "training.steps": 60}
+    options = {key.replace("__", "."): value for key, value in options.items()}
+    return load_settings(Scenario, None, (defaults | options).items())
+
+
+class Rig:
+    """One site unless asked otherwise. `site__share=1` sets `site.share`."""
+
+    def __init__(self, folder, data=None, **options):
+        self.scenario = scenario(**{"sites": 1, "rounds": 0} | options)
+        plan = make_plan(data or points(200), self.scenario)
+        self.fleet = VirtualFleet(deploy(folder, self.scenario, plan), self.scenario)
+        self.site = self.fleet.sites[0]
+        self.store = self.fleet.coordinator.store
+        self._initial = len(plan.initial)
+
+    @property
+    def state(self):
+        return self.site.core.state
+
+    @property
+    def counters(self):
+        return self.state.counters
+
+    def wait(self, seconds):
+        self.fleet.clock.run(self.fleet.clock.now + seconds)
+
+    def predict(self, inputs, labels=None):
+        labels = None if labels is None else list(labels)
+        return self.site.predict(np.asarray(inputs, np.float32), labels).ids
+
+    def label(self, *pairs):
+        known = self.site.core.label(pairs)
+        self.site.step()
+        return known
+
+    def retrain(self):
+        self.fleet.command(Retrain())
+        self.fleet.settle()
+
+    def stored(self):
+        """What sites sent, by the id that the caller got."""
+        return {f"{s.sample.id:016x}": s.sample for s in self.store.samples.after(self._initial)}
+
+    def channel(self):
+        """The coordinator's end of the first site's channel."""
+        invite = self.state.invite
+        return coordinator_channel(invite.topics, invite.address, invite.key)
+
+    def tap(self):
+        """A list that gathers every message that the first site sends from now on."""
+        messages, send, channel = [], self.site.link.send, self.channel()
+
+        def tapped(action):
+            if isinstance(action, Publish):
+                messages.append(channel.open(action.payload))
+            send(action)
+
+        self.site.link.send = tapped
+        return messages
+
+
+def wait_until(condition, timeout_s=60):
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+    return value
+
+
+def _arguments(role, arguments):
+    return [Path(sys.executable).with_name(f"siftline-{role}"), *map(str, arguments)]
+
+
+def command(role, *arguments, code=0):
+    done = subprocess.run(_arguments(role, arguments), capture_output=True, text=True, timeout=240)
+    assert done.returncode == code, done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def status(role, folder):
+    return json.loads(command(role, "status", folder, "--json").stdout)
+
+
+@contextmanager
+def running(role, *arguments):
+    with subprocess.Popen(_arguments(role, arguments)) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()

@@ -1,0 +1,79 @@
+import csv
+import json
+from contextlib import closing
+
+import numpy as np
+import onnxruntime
+import pytest
+
+from tests.relay import Relay
+from tests.rigs import QUICK, command, write_bars
+
+
+@pytest.fixture
+def bars(tmp_path):
+    return write_bars(tmp_path / "bars.npz")
+
+
+def test_a_run_leaves_a_model_that_plain_onnxruntime_scores_as_reported(bars, tmp_path):
+    command("sim", "run", "--data", bars, "--out", tmp_path, "--rounds", 2, "--share", 0.2, *QUICK)
+    result, data = json.loads((tmp_path / "result.json").read_text()), np.load(bars)
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    classes = np.array(json.loads(session.get_modelmeta().custom_metadata_map["classes"]))
+    (probabilities,) = session.run(["probabilities"], {"input": data["x_test"]})
+    correct = classes[probabilities.argmax(axis=1)] == data["y_test"].astype(str)
+    assert result["accuracy"] == correct.mean() > 0.8
+    assert (result["samples_seen"], result["samples_sent"]) == (480, 96)
+    assert result["first_release_bytes"] == pytest.approx(result["downlink_bytes"] / 3, rel=0.1)
+    assert "data:image/png" in (tmp_path / "report.html").read_text()
+
+
+def test_a_live_run_counts_the_bytes_that_a_relay_sees(bars, tmp_path, mosquitto):
+    with closing(Relay(mosquitto)) as relay:
+        command(
+            "sim", "run", "--data", bars, "--out", tmp_path, "--sites", 2, "--rounds", 2,
+            "--share", 0.2, "--label-delay", "1h", "--live", "--broker",
+            f"mqtt://127.0.0.1:{relay.port}", *QUICK,
+        )  # fmt: skip
+    result = json.loads((tmp_path / "result.json").read_text())
+    assert (result["live"], result["releases"], result["samples_sent"]) == (True, 3, 96)
+    assert (result["uplink_bytes"], result["downlink_bytes"]) == pytest.approx(
+        relay.site_bytes(), rel=0.005
+    )
+
+
+def test_compare_writes_a_row_for_each_arm_seed_and_round(bars, tmp_path):
+    done = command(
+        "sim", "compare", "--data", bars, "--out", tmp_path, "--sites", 1, "--rounds", 1,
+        "--seeds", 2, "--share", 0.1, "--selector", "margin", "--selector", "random", *QUICK,
+    )  # fmt: skip
+    with (tmp_path / "results.csv").open() as file:
+        rows = {(r["selector"], r["seed"], r["round"]): r for r in csv.DictReader(file)}
+    assert len(rows) == 2 * 2 * 2
+    assert rows["margin", "1", "0"]["accuracy"] == rows["random", "1", "0"]["accuracy"]
+    assert "margin" in done.stdout
+
+
+def test_the_demo_improves_a_model_for_fewer_bytes_than_sending_everything(tmp_path):
+    done = command("sim", "demo", "--out", tmp_path)
+    result = json.loads((tmp_path / "result.json").read_text())
+    assert (result["live"], len(result["sites"]), result["samples_seen"]) == (True, 3, 30_000)
+    assert result["accuracy"] > max(0.9, result["initial_accuracy"] + 0.1)
+    assert result["uplink_bytes"] + result["downlink_bytes"] < result["everything_bytes"] / 3
+    assert f"{result['accuracy']:.2%} after" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("--selector", "margn"), "did you mean 'margin'"),
+        (("--uplink", "80"), "'80' is not a size"),
+        (("--set", "training.step=3"), "did you mean 'training.steps'"),
+        (("--test", "missing.npz"), "missing.npz"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_exit_code_2(bars, tmp_path, arguments, message):
+    done = command("sim", "run", "--data", bars, "--out", tmp_path / "out", *arguments, code=2)
+    assert message in done.stderr
+    assert len(done.stderr.splitlines()) == 1
+    assert not (tmp_path / "out").exists()
