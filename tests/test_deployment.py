@@ -136,6 +136,8 @@ def test_the_library_predicts_labels_and_starts_offline(here):
         assert gate.status()["seen"] == 302
         with pytest.raises(InputError, match="150 samples came with 2 labels"):
             gate.predict_batch(images, labels=[0, 1])
+        with pytest.raises(InputError, match="a list of labels"):
+            gate.predict_batch(images[:2], labels="ok")
 
 
 def test_a_site_goes_on_predicting_through_a_failing_disk_and_counts_the_loss(here, monkeypatch):
@@ -149,6 +151,7 @@ def test_a_site_goes_on_predicting_through_a_failing_disk_and_counts_the_loss(he
             assert len([gate.predict(image) for image in here["x_test"]]) == 150
             with pytest.raises(SiftlineError, match="cannot save"):
                 gate.flush()
+            assert "cannot save" in gate.status()["problems"][-1]
         wait_until(lambda: read_status(Path("site"))["seen"] == 150)
         counted = gate.status()
     assert counted["overflowed"] > 100
@@ -157,6 +160,10 @@ def test_a_site_goes_on_predicting_through_a_failing_disk_and_counts_the_loss(he
 
 def test_a_folder_needs_an_invite_once_and_refuses_another_sites(here):
     assert "needs an invite" in command("edge", "run", "site", code=2).stderr
+    assert (
+        "something else"
+        in command("central", "invite", "central", "a", "--out", "bars.npz", code=2).stderr
+    )
     assert "not an invite" in command("edge", "run", "site", "--invite", "bars.npz", code=2).stderr
     Agent.open("site", invite="invite").close()
     command("central", "invite", "central", "other", "--out", "other")

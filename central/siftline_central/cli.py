@@ -3,12 +3,13 @@
 import json
 import shlex
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import click
 
 from siftline_common import console
-from siftline_common.errors import InputError
+from siftline_common.errors import InputError, SiftlineError
 from siftline_common.units import format_size
 
 folder_argument = click.argument("folder", metavar="DIR", type=console.PATH)
@@ -92,10 +93,11 @@ def invite(folder: Path, site: str, out: Path, broker: str) -> None:
     """Write the invite with which SITE joins. It holds the site's secret key."""
     from siftline_central import project
     from siftline_common.protocol.framing import Broker
+    from siftline_common.protocol.invite import Invite
 
     if broker:
         Broker.from_url(broker)
-    _check_output(out, folder)
+    _check_output(out, Invite.read)
     project.invite_site(folder, site, broker).write(out)
     click.echo(f"At the site: siftline-edge run STATE_DIR --invite {shlex.quote(str(out))}")
 
@@ -155,12 +157,13 @@ def export(folder: Path, model: Path | None, samples: Path | None) -> None:
     """Write out the latest release, the stored samples, or both."""
     from siftline_central.project import open_store
     from siftline_central.sample_export import export_samples
+    from siftline_common.release.runtime import Model
 
     if model is None and samples is None:
         raise InputError("name what to export: --model FILE, --samples PATH, or both")
     with open_store(folder) as store:
         if model is not None:
-            _check_output(model, folder)
+            _check_output(model, lambda path: Model(path.read_bytes()))
             number = store.history.latest().number
             model.write_bytes(store.history.model(number))
             click.echo(f"Wrote release {number} to {model}")
@@ -168,11 +171,12 @@ def export(folder: Path, model: Path | None, samples: Path | None) -> None:
             click.echo(f"Wrote {export_samples(store, samples):,} samples to {samples}")
 
 
-def _check_output(path: Path, folder: Path) -> None:
-    from siftline_central import config
-    from siftline_central.store import database
-
+def _check_output(path: Path, read: Callable[[Path], object]) -> None:
+    """A file may be overwritten only by another of its kind: one that `read` accepts."""
     if not path.parent.is_dir() or path.is_dir():
         raise InputError(f"{path}: name a file in a folder that exists")
-    if path.resolve() in {(folder / name).resolve() for name in (config.FILE, database.FILE)}:
-        raise InputError(f"{path} is the project's own file; choose another name")
+    try:
+        if path.is_file() and path.stat().st_size:
+            read(path)
+    except SiftlineError:
+        raise InputError(f"{path} exists and holds something else; choose another name") from None

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import msgspec
 
-from siftline_common.config import about
+from siftline_common.config import about, check_quantity
 from siftline_common.errors import InputError
 from siftline_common.learning.settings import TrainingSettings
 from siftline_common.protocol.framing import Broker
@@ -28,7 +28,8 @@ class BrokerSettings(msgspec.Struct, frozen=True):
     prefix: Annotated[str, about("The first levels of every topic.")] = "sl"
 
     def __post_init__(self) -> None:
-        Broker.from_url(self.effective_url)
+        if self.url:
+            Broker.from_url(self.url)
         if not re.fullmatch(r"[\w.:-]+(/[\w.:-]+)*", self.prefix) or len(self.prefix.encode()) > 64:
             raise InputError(
                 f"prefix {self.prefix!r} must be up to 64 letters, digits and . : _ - in levels "
@@ -59,7 +60,9 @@ class RetrainingSettings(msgspec.Struct, frozen=True):
     seed: Annotated[int, about("The same seed and samples give the same releases.", ge=0)] = 0
 
     def __post_init__(self) -> None:
-        _ = self.every_s  # refuse a bad time now
+        check_quantity(self, "every", parse_duration, NEVER)
+        if self.every_s < 1:
+            raise InputError("every: give a second or more")
 
     @property
     def every_s(self) -> float:

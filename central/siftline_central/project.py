@@ -75,7 +75,12 @@ def open_store(folder: Path) -> closing[Store]:
 
 def read_settings(folder: Path) -> ProjectSettings:
     Store(folder / database.FILE).close()  # a folder without a project gets that message first
-    return load_settings(ProjectSettings, folder / config.FILE)
+    settings = load_settings(ProjectSettings, folder / config.FILE)
+    if not (settings.broker.url or settings.broker.port):
+        raise InputError(
+            f"{folder / config.FILE}: under [broker], give a url, or a port for the embedded broker"
+        )
+    return settings
 
 
 def run_command(folder: Path, command: Command) -> Outcome:
@@ -95,6 +100,10 @@ def run_command(folder: Path, command: Command) -> Outcome:
                     )
             except FolderInUseError:
                 time.sleep(_POLL_S)
+            except KeyboardInterrupt:
+                with store.transaction:  # or the next `run` would carry it out unasked
+                    store.commands.finish(number, Outcome("cancelled"))
+                raise
     if outcome.failure:
         raise SiftlineError(outcome.failure)
     return outcome

@@ -11,10 +11,10 @@ from PIL import Image
 
 from siftline_central.store.database import Store
 from siftline_common.errors import InputError
+from siftline_common.samples.folders import UNLABELLED_FOLDER
 from siftline_common.schema import Array, Column, Images, Table, from_bytes
 from siftline_common.spreadsheets import text_cell
 
-UNLABELLED_FOLDER = "_unlabelled"
 Row = tuple[int, str, str, Array]  # position, site, label, sample
 
 

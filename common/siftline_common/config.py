@@ -4,7 +4,7 @@ import difflib
 import json
 import textwrap
 import tomllib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,6 +20,17 @@ Settings = TypeVar("Settings", bound=msgspec.Struct)
 def about(description: str, **limits: Any) -> msgspec.Meta:
     """Annotate a setting with the comment that it gets in a written file, and with its limits."""
     return msgspec.Meta(description=description, **limits)
+
+
+def check_quantity(
+    settings: object, key: str, parse: Callable[[str], float], word: str = ""
+) -> None:
+    """Refuse a bad size, time or rate when it is loaded. `word` may stand in place of one."""
+    try:
+        if (text := getattr(settings, key)) not in (None, word or None):
+            parse(text)
+    except InputError as error:
+        raise InputError(f"{key}: {error}" + (f', or "{word}"' if word else "")) from None
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
@@ -52,7 +63,7 @@ def load_settings(
         return msgspec.convert(values, kind, strict=False)
     except msgspec.ValidationError as error:
         cause, _, key = str(error).partition(" - at `$.")
-        raise InputError(f"{place}{key.rstrip('`') or 'settings'}: {cause}") from error
+        raise InputError(f"{place}{key.rstrip('`')}{': ' if key else ''}{cause}") from error
 
 
 def parse_overrides(pairs: Iterable[str]) -> list[tuple[str, Any]]:

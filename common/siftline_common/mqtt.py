@@ -13,6 +13,7 @@ from siftline_common.transport import (
     Connect,
     Connected,
     Disconnected,
+    LinkAction,
     LinkEvent,
     Listener,
     Overhead,
@@ -29,10 +30,11 @@ class MqttTransport:
         self._listener = listener
         self._connection: _Connection | None = None
 
-    def send(self, action: Connect | Publish) -> None:
-        if isinstance(action, Connect):
+    def send(self, action: LinkAction) -> None:
+        if not isinstance(action, Publish):
             self.close()
-            self._connection = _Connection(self._endpoint, self._listener)
+            if isinstance(action, Connect):
+                self._connection = _Connection(self._endpoint, self._listener)
         elif self._connection is not None:
             self._connection.publish(action)
 

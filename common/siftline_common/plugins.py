@@ -20,6 +20,11 @@ def load_object(name: str) -> Any:
         raise InputError(f"cannot load {name}: {type(error).__name__}: {error}") from error
 
 
+def relative_to(folder: Path, name: str) -> str:
+    """`name` as a settings file in `folder` means it."""
+    return str(folder / name) if name.rpartition(":")[0].endswith(".py") else name
+
+
 def _run(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"siftline_plugin_{path.stem}", path)
     assert spec is not None

@@ -5,7 +5,7 @@ from typing import Annotated
 import msgspec
 
 from siftline_common.budget import MIN_BURST_BYTES, MIN_RATE_BYTES_PER_S
-from siftline_common.config import about, suggest
+from siftline_common.config import about, check_quantity, suggest
 from siftline_common.errors import InputError
 from siftline_common.units import format_rate, format_size, parse_duration, parse_rate, parse_size
 
@@ -57,6 +57,10 @@ class SiteSettings(msgspec.Struct, frozen=True):
     ] = "15min"
 
     def __post_init__(self) -> None:
+        check_quantity(self, "budget", parse_rate, UNLIMITED)
+        check_quantity(self, "burst", parse_size, "auto")
+        check_quantity(self, "linger", parse_duration, "auto")
+        check_quantity(self, "report_every", parse_duration)
         if self.selector not in SELECTORS:
             raise InputError(
                 f"unknown selector {self.selector!r}; {suggest(self.selector, SELECTORS)} "
@@ -72,7 +76,6 @@ class SiteSettings(msgspec.Struct, frozen=True):
                 f"a burst of {self.burst} cannot hold the reserve for control traffic and a "
                 f"packet of samples; give at least {format_size(MIN_BURST_BYTES)}"
             )
-        _ = self.linger_s, self.report_every_s  # refuse a bad time now, not at its first use
 
     @property
     def rate_bytes_per_s(self) -> float:

@@ -49,13 +49,21 @@ class Connect:
 
 
 @dataclass(frozen=True)
+class HangUp:
+    """Drop any connection. No event follows but its Overhead."""
+
+
+@dataclass(frozen=True)
 class Publish:
     topic: str
     payload: bytes
 
 
+LinkAction = Connect | HangUp | Publish
+
+
 class Transport(Protocol):
-    def send(self, action: Connect | Publish) -> None:
+    def send(self, action: LinkAction) -> None:
         """Never blocks. A Publish without a connection is lost."""
 
     def close(self) -> None: ...

@@ -1,5 +1,6 @@
 """The agent as a library: the shell that joins the core to threads, the clock and MQTT."""
 
+import atexit
 import logging
 import os
 import random
@@ -15,6 +16,7 @@ from siftline_common.config import load_settings
 from siftline_common.database import own_folder
 from siftline_common.errors import InputError, SiftlineError
 from siftline_common.mqtt import MqttTransport
+from siftline_common.plugins import relative_to
 from siftline_common.protocol.invite import Invite
 from siftline_common.release.runtime import Model
 from siftline_common.samples.prepare import label_text, prepare, prepare_batch
@@ -60,7 +62,8 @@ class Agent:
             AgentSettings, file if file.exists() else None, (settings or {}).items()
         )
         if selector is None:
-            selector = chosen.selector or None
+            given = "selector" in (settings or {})
+            selector = relative_to(Path() if given else folder, chosen.selector) or None
         if isinstance(selector, str):
             selector = load_selector(selector)
         elif not isinstance(selector, Selector | None):
@@ -86,6 +89,7 @@ class Agent:
         rng = random.Random()
         self._folder = folder
         self._clock = clock
+        self._failure = ""
         self._new_core: Callable[[], AgentCore] = lambda: AgentCore(
             database, settings, selector, Model, clock(), rng
         )
@@ -97,6 +101,7 @@ class Agent:
         self._resources = resources.pop_all()
         self._thread = threading.Thread(target=self._serve, name="siftline-agent", daemon=True)
         self._thread.start()
+        atexit.register(self.close)
 
     def __enter__(self) -> Self:
         return self
@@ -144,21 +149,20 @@ class Agent:
         """Answer many samples, faster than one by one. Single labels and ids may be None."""
         model = self._serving()
         inputs = prepare_batch(model.schema.layout, samples)
-        texts = None if labels is None else [label_text(label) for label in labels]
-        names = None if ids is None else [None if i is None else _id_text(i) for i in ids]
-        for what, given in (("labels", texts), ("ids", names)):
-            if given is not None and len(given) != len(inputs):
-                raise InputError(f"{len(inputs)} samples came with {len(given)} {what}")
+        texts = _one_each("labels", labels, len(inputs), label_text)
+        names = _one_each("ids", ids, len(inputs), _id_text)
         return self._answer(model, inputs, texts, names) if len(inputs) else []
 
     def label(self, id: object, label: object) -> bool:
         """Label an earlier sample. False if the id is unknown, or has left the label window."""
         return self.label_batch([(id, label)])[0]
 
-    def label_batch(self, labels: Iterable[tuple[object, object]]) -> list[bool]:
+    def label_batch(
+        self, labels: Iterable[tuple[object, object]] | Mapping[Any, Any]
+    ) -> list[bool]:
         """`label` for many (id, label) pairs. They are on disk when this returns."""
         pairs = []
-        for id_, label in labels:
+        for id_, label in labels.items() if isinstance(labels, Mapping) else labels:
             if (text := label_text(label)) is None:
                 raise InputError(f"the label for {id_!r} is empty")
             pairs.append((_id_text(id_), text))
@@ -172,10 +176,18 @@ class Agent:
         """What `siftline-edge status --json` prints, with all samples answered so far."""
         if not self._inbox.closed:
             self._inbox.ask(lambda _: None).exception()  # a failing disk is worth a status too
-        return read_status(self._folder)
+        status = read_status(self._folder)
+        if self._failure:  # then the disk knows neither of it nor of what it has cost
+            status["problems"].append(self._failure)
+            status["seen"] += self._inbox.overflowed
+            status["overflowed"] += self._inbox.overflowed
+        return status
 
     def close(self) -> None:
         """Save what is queued, and disconnect. What is unsent waits for the next start."""
+        atexit.unregister(self.close)
+        if self._inbox.forked:
+            return  # the folder and its lock are the parent's
         self._inbox.close()
         self._thread.join()
         self._resources.close()
@@ -192,9 +204,10 @@ class Agent:
         labels: list[str | None] | None,
         names: list[str | None] | None,
     ) -> list[Answer]:
-        observed = observe(model, inputs, labels, names)
+        observed = observe(model, self._inbox.take_ids(len(inputs)), inputs, labels, names)
+        answers = observed.answers()
         self._inbox.put_observed(observed)
-        return observed.answers()
+        return answers
 
     def _serve(self) -> None:
         while not self._inbox.closed:
@@ -215,8 +228,10 @@ class Agent:
         except Exception as error:  # a full disk, say; the site must go on predicting
             log.exception("the agent cannot keep samples for now, and goes on predicting")
             self._inbox.count_lost(events)
-            _fail(requests, error)
+            self._failure = f"the agent cannot save its state: {error}"
+            self._fail(requests)
             return False
+        self._failure = ""
         if self._core.model not in (self._model, None):
             with self._swapped:
                 self._model = self._core.model
@@ -236,7 +251,7 @@ class Agent:
             retry_at = time.monotonic() + _RECOVERY_S
             while not self._inbox.closed and time.monotonic() < retry_at:
                 self._inbox.wait(retry_at - time.monotonic())
-                _fail(self._inbox.take_requests(), "it is recovering from an error")
+                self._fail(self._inbox.take_requests())
             try:
                 self._core = self._new_core()
             except Exception as error:
@@ -245,10 +260,22 @@ class Agent:
                     continue
             return
 
+    def _fail(self, requests: list[Request]) -> None:
+        for request in requests:
+            request.reply.set_exception(SiftlineError(self._failure))
 
-def _fail(requests: list[Request], cause: object) -> None:
-    for request in requests:
-        request.reply.set_exception(SiftlineError(f"the agent cannot save its state: {cause}"))
+
+def _one_each(
+    what: str, values: object, count: int, as_text: Callable[[object], str | None]
+) -> list[str | None] | None:
+    if values is None:
+        return None
+    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+        raise InputError(f"give a list of {what}, one for each sample")
+    texts = [None if value is None else as_text(value) for value in values]
+    if len(texts) != count:
+        raise InputError(f"{count} samples came with {len(texts)} {what}")
+    return texts
 
 
 def _id_text(id_: object) -> str:

@@ -20,12 +20,11 @@ from siftline_common.protocol.messages import Ack, Chunk, Hello, State
 from siftline_common.protocol.sealing import site_channel
 from siftline_common.release.runtime import Model, ModelLoader
 from siftline_common.transport import (
-    Connect,
     Connected,
     Disconnected,
+    LinkAction,
     LinkEvent,
     Overhead,
-    Publish,
     Received,
 )
 from siftline_edge.audit import Auditor
@@ -105,9 +104,7 @@ class AgentCore:
         """Whether the site awaits an answer from the coordinator."""
         return self._sender.busy
 
-    def step(
-        self, events: Iterable[Event], now: float, *, send: bool = True
-    ) -> list[Connect | Publish]:
+    def step(self, events: Iterable[Event], now: float, *, send: bool = True) -> list[LinkAction]:
         """A shell that is closing passes `send=False`, so that nothing is paid for in vain."""
         with self._database:
             self._keep_scores_current()
@@ -135,14 +132,8 @@ class AgentCore:
             case Overflowed(samples):
                 counters.seen += samples
                 counters.overflowed += samples
-            case Overhead(uplink_bytes, downlink_bytes):
-                counters.count_uplink("connection", uplink_bytes)
-                counters.count_downlink("connection", downlink_bytes)
-            case Connected() | Disconnected():
-                self._sender.dialer.note(event, now)
-                self._sender.check_in_soon()
-                self.state.connected = self._sender.dialer.connected
-                self.state.note_problem("broker", self._sender.dialer.problem)
+            case Connected() | Disconnected() | Overhead():
+                self._sender.note_link(event, now)
             case Received():
                 self._receive(event, now)
 

@@ -1,5 +1,6 @@
 """The bounded queue between callers' threads and the one thread that owns the core."""
 
+import os
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
@@ -29,24 +30,34 @@ class Request:
 class Inbox:
     def __init__(self, first_id: int) -> None:
         self.closed = False
+        self._process = os.getpid()
         self._next_id = first_id
         self._lock = threading.Lock()
         self._anything = threading.Event()
         self._urgent = threading.Event()
         self._observed: list[Observed] = []
         self._observed_bytes = 0
-        self._overflowed = 0
+        self.overflowed = 0
         self._link: list[LinkEvent] = []
         self._requests: list[Request] = []
 
+    @property
+    def forked(self) -> bool:
+        return os.getpid() != self._process
+
+    def take_ids(self, count: int) -> int:
+        """The first of `count` consecutive ids."""
+        self._refuse_if_forked()
+        with self._lock:
+            self._next_id += count
+            return self._next_id - count
+
     def put_observed(self, batch: Observed) -> None:
-        """Give `batch` its ids, and queue it. Prediction never waits: overflow is counted."""
+        """Prediction never waits: overflow is counted."""
         with self._lock:
             self._refuse_if_closed()
-            batch.first_id = self._next_id
-            self._next_id += len(batch.inputs)
             if self._observed_bytes >= QUEUE_BYTES:
-                self._overflowed += len(batch.inputs)
+                self.overflowed += len(batch.inputs)
                 return
             if not self._observed:
                 self._anything.set()
@@ -63,6 +74,7 @@ class Inbox:
 
     def ask(self, call: Callable[[AgentCore], Result]) -> Future[Result]:
         """Have the core's thread run `call`, after all that is queued now."""
+        self._refuse_if_forked()
         reply: Future[Result] = Future()
         with self._lock:
             self._refuse_if_closed()
@@ -81,8 +93,8 @@ class Inbox:
 
     def drain(self) -> tuple[list[Event], list[Request]]:
         with self._lock:
-            observed, link, overflowed = self._observed, self._link, self._overflowed
-            self._observed, self._link, self._overflowed, self._observed_bytes = [], [], 0, 0
+            observed, link, overflowed = self._observed, self._link, self.overflowed
+            self._observed, self._link, self.overflowed, self._observed_bytes = [], [], 0, 0
             requests = self._take_requests()
         return [*merged(observed), Overflowed(overflowed), *link], requests
 
@@ -97,9 +109,9 @@ class Inbox:
         with self._lock:
             for event in events:
                 if isinstance(event, Observed):
-                    self._overflowed += len(event.inputs)
+                    self.overflowed += len(event.inputs)
                 elif isinstance(event, Overflowed):
-                    self._overflowed += event.samples
+                    self.overflowed += event.samples
 
     def _take_requests(self) -> list[Request]:
         requests, self._requests = self._requests, []
@@ -110,6 +122,12 @@ class Inbox:
     def _hurry(self) -> None:
         self._anything.set()
         self._urgent.set()
+
+    def _refuse_if_forked(self) -> None:
+        if self.forked:
+            raise SiftlineError(
+                "an agent does not survive a fork; open it in the process that uses it"
+            )
 
     def _refuse_if_closed(self) -> None:
         if self.closed:

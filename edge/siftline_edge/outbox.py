@@ -65,13 +65,19 @@ class Outbox:
     ) -> Outgoing:
         audits = sum(sample.audit_level is not None for sample in samples)
         parcel = self.add(Kind.SAMPLES, content, len(samples), audits / len(samples))
+        # While a sample's block is in the label window, a label may come and must find it here.
         self._database.executemany(
-            "REPLACE INTO sent (id, name, label, parcel) VALUES (?, ?, ?, ?)",
-            ((s.id, name, s.label, parcel.tag) for s, name in zip(samples, names, strict=True)),
+            "REPLACE INTO sent (id, name, label, parcel, block) VALUES (:id, :name, :label, :tag, "
+            "(SELECT iif(last_id >= :id, block, NULL) FROM blocks WHERE first_id <= :id "
+            "ORDER BY first_id DESC LIMIT 1))",
+            (
+                {"id": s.id, "name": name, "label": s.label, "tag": parcel.tag}
+                for s, name in zip(samples, names, strict=True)
+            ),
         )
         self._database.execute(
-            "DELETE FROM sent WHERE position <= (SELECT max(position) FROM sent) - ? "
-            "AND NOT label_due",
+            "DELETE FROM sent WHERE block IS NULL AND NOT label_due "
+            "AND position <= (SELECT max(position) FROM sent) - ?",
             [REMEMBERED_SAMPLES],
         )
         self._state.counters.sent += len(samples)

@@ -23,7 +23,8 @@ class Answer(msgspec.Struct, frozen=True, eq=False, gc=False):
 class Observed(msgspec.Struct, eq=False, gc=False):
     """A batch that `model` answered. Its samples have consecutive ids from `first_id`.
 
-    Whoever queues it sets `first_id`. `names` are the ids that the caller gave.
+    `names` are the ids that the caller gave. Once it is
+    queued, it belongs to the core.
     """
 
     model: Model
@@ -47,18 +48,21 @@ class Observed(msgspec.Struct, eq=False, gc=False):
 
 def observe(
     model: Model,
+    first_id: int,
     inputs: Array,
     labels: Sequence[str | None] | None = None,
     names: Sequence[str | None] | None = None,
 ) -> Observed:
     nothing = [None] * len(inputs)
-    return Observed(model, 0, inputs, *model.run(inputs), labels or nothing, names or nothing)
+    return Observed(
+        model, first_id, inputs, *model.run(inputs), labels or nothing, names or nothing
+    )
 
 
 def merged(batches: Sequence[Observed]) -> Iterator[Observed]:
     """Join neighbours, so that the core pays its overhead once for many single predictions."""
     run: list[Observed] = []
-    for batch in batches:
+    for batch in sorted(batches, key=lambda batch: batch.first_id):
         if run and (
             batch.model is not run[-1].model
             or batch.first_id != run[-1].first_id + len(run[-1].inputs)

@@ -23,6 +23,7 @@ from siftline_edge.window import LabelWindow, Waiting
 
 log = logging.getLogger(__name__)
 _PAGE_BYTES = 4_000_000
+_NAMED = ("marks", "spool", "sent")  # the tables that hold callers' ids
 
 
 class Selection:
@@ -68,6 +69,8 @@ class Selection:
         self._state.share_credit += count * self._state.settings.share
         self._tally(tally_answers(seen.model.number, seen.probabilities))
         self._tally(tally_labels(seen.model.number, seen.probabilities.argmax(axis=1), labels))
+        if any(seen.names):
+            self._take_over_names(seen)
         self._window.add(seen)
 
         outputs = seen.probabilities, seen.embeddings
@@ -107,6 +110,16 @@ class Selection:
         for samples in self._spool.pages(_page_samples(model)):
             self._spool.rescore(samples, self._revisit(samples, model))
 
+    def _take_over_names(self, seen: Observed) -> None:
+        """A caller's id that is used again means the later sample, even after it has expired."""
+        last = {name: i for i, name in enumerate(seen.names) if name}
+        seen.names = [
+            name if name and last[name] == i else None for i, name in enumerate(seen.names)
+        ]
+        for table in _NAMED:
+            query = f"UPDATE {table} SET name = NULL WHERE name = ?"
+            self._database.executemany(query, ((name,) for name in last))
+
     def _label_page(self, labels: Sequence[tuple[str, str]], model: Model) -> list[bool]:
         spooled: dict[int, Sample] = {}
         candidates: dict[int, tuple[Sample, str | None]] = {}
@@ -143,9 +156,9 @@ class Selection:
         return known
 
     def _resolve(self, text: str) -> tuple[int, str | None]:
-        """The sample's number, or -1, and `text` if a caller gave it. The latest use of it wins."""
-        for table, age in (("marks", "block"), ("spool", "id"), ("sent", "position")):
-            query = f"SELECT id FROM {table} WHERE name = ? ORDER BY {age} DESC, id DESC LIMIT 1"
+        """The sample's number, or -1, and `text` if a caller gave it."""
+        for table in _NAMED:
+            query = f"SELECT id FROM {table} WHERE name = ?"
             if row := self._database.execute(query, [text]).fetchone():
                 return row[0], text
         id_ = parse_id(text)
@@ -168,11 +181,12 @@ class Selection:
                 raise ValueError(f"{len(batch)} samples got scores of shape {scores.shape}")
         except Exception as error:  # a user's selector may raise anything, and the site goes on
             problem = f"the selector failed, and auto stood in: {type(error).__name__}: {error}"
-            if "selector" not in self._state.problems:
+            self._state.counters.selector_errors += 1
+            if self._state.counters.selector_errors.bit_count() == 1:  # the 1st, 2nd, 4th…
                 log.exception(problem)
             self._state.note_problem("selector", problem)
-            self._state.counters.selector_errors += 1
             return BUILT_IN["auto"].score(batch)
+        self._state.note_problem("selector", "")
         return scores
 
     def _tally(self, tally: Tally) -> None:

@@ -87,8 +87,9 @@ def boundary(batch: Batch) -> Array:
 
 
 def auto(batch: Batch) -> Array:
-    """`boundary` with a label and `margin` without. They agree wherever the model is right."""
-    return np.where(batch.labelled, boundary(batch), margin(batch))
+    """`boundary` with a label and `margin` without. A class that the model lacks goes first."""
+    scores = np.where(batch.labelled, boundary(batch), margin(batch))
+    return np.where(batch.labels == UNKNOWN_CLASS, 1, scores)
 
 
 def everything(batch: Batch) -> Array:

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import msgspec
 
+from siftline_common.config import check_quantity
 from siftline_common.site_settings import UNLIMITED
 from siftline_common.units import parse_size
 
@@ -21,11 +22,9 @@ class AgentSettings(msgspec.Struct, frozen=True):
     uplink_limit: str = UNLIMITED
 
     def __post_init__(self) -> None:
-        _ = (
-            self.spool_bytes,
-            self.label_window_bytes,
-            self.uplink_limit_bytes,
-        )  # refuse a bad size now
+        check_quantity(self, "spool_size", parse_size)
+        check_quantity(self, "label_window", parse_size)
+        check_quantity(self, "uplink_limit", parse_size, UNLIMITED)
 
     @property
     def spool_bytes(self) -> int:

@@ -28,15 +28,15 @@ CREATE INDEX spool_rank ON spool (audit_level, score DESC);
 CREATE INDEX spool_name ON spool (name) WHERE name IS NOT NULL;
 
 CREATE TABLE blocks (
-    block INTEGER PRIMARY KEY AUTOINCREMENT, first_id INTEGER NOT NULL, release INTEGER NOT NULL,
-    size_bytes INTEGER NOT NULL, unlabelled INTEGER NOT NULL, ids BLOB NOT NULL,
-    predicted BLOB NOT NULL);
+    block INTEGER PRIMARY KEY AUTOINCREMENT, first_id INTEGER NOT NULL, last_id INTEGER NOT NULL,
+    release INTEGER NOT NULL, size_bytes INTEGER NOT NULL, unlabelled INTEGER NOT NULL,
+    ids BLOB NOT NULL, predicted BLOB NOT NULL);
 CREATE INDEX blocks_id ON blocks (first_id);
 CREATE TABLE block_inputs (block INTEGER PRIMARY KEY, raw BLOB NOT NULL);
 CREATE TABLE marks (
     id INTEGER PRIMARY KEY, block INTEGER NOT NULL, name TEXT, labelled INTEGER NOT NULL);
 CREATE INDEX marks_block ON marks (block);
-CREATE INDEX marks_name ON marks (name, block) WHERE name IS NOT NULL;
+CREATE INDEX marks_name ON marks (name) WHERE name IS NOT NULL;
 
 CREATE TABLE parcels (
     position INTEGER PRIMARY KEY, tag BLOB NOT NULL UNIQUE, kind TEXT NOT NULL,
@@ -44,7 +44,8 @@ CREATE TABLE parcels (
     content BLOB NOT NULL);
 CREATE TABLE sent (
     position INTEGER PRIMARY KEY, id INTEGER NOT NULL UNIQUE, name TEXT, label TEXT, parcel BLOB,
-    revision INTEGER NOT NULL DEFAULT 0, label_due INTEGER NOT NULL DEFAULT 0);
+    block INTEGER, revision INTEGER NOT NULL DEFAULT 0, label_due INTEGER NOT NULL DEFAULT 0);
+CREATE INDEX sent_block ON sent (block, position);
 CREATE INDEX sent_name ON sent (name) WHERE name IS NOT NULL;
 CREATE INDEX sent_parcel ON sent (parcel) WHERE parcel IS NOT NULL;
 CREATE INDEX sent_label_due ON sent (label_due) WHERE label_due
@@ -95,6 +96,8 @@ class SiteState(msgspec.Struct):
     share_credit: float = 0.0  # samples that the share allows and that have not been sent
     audit_credit: float = 0.0
     audit_level: int = 0
+    report_age_s: float = 0.0  # running time since the last report
+    report_bytes: int = 200  # what the last one cost
     tallies: dict[int, Tally] = {}  # by release, since the last report
     connected: bool = False
     problems: dict[str, str] = {}  # by the part that has one

@@ -50,6 +50,8 @@ class Updates:
             raise ProtocolError("a desired state is meant for another site")
         if earlier and desired.number <= earlier.number:
             return False
+        if desired.settings.share != self._state.settings.share:
+            self._state.share_credit = 0  # it was earned under the old share
         self._state.desired = desired
         self._state.desired_tag = tag_of(hashlib.sha256(signed.desired).digest())
         if not earlier or earlier.release != desired.release:

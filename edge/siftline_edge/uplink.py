@@ -13,7 +13,12 @@ import math
 import random
 
 from siftline_common.budget import RESERVE_BYTES, TokenBucket
-from siftline_common.protocol.framing import MAX_PACKET_BYTES, publish_bytes
+from siftline_common.protocol.framing import (
+    DISCONNECT_BYTES,
+    MAX_PACKET_BYTES,
+    PING_BYTES,
+    publish_bytes,
+)
 from siftline_common.protocol.messages import (
     MAX_PROBLEM_CHARACTERS,
     Ack,
@@ -25,7 +30,16 @@ from siftline_common.protocol.messages import (
 )
 from siftline_common.protocol.parcels import Report, encode_parcel
 from siftline_common.protocol.sealing import Channel
-from siftline_common.transport import Connect, Dialer, Publish, backoff_s
+from siftline_common.transport import (
+    Connected,
+    Dialer,
+    Disconnected,
+    HangUp,
+    LinkAction,
+    Overhead,
+    Publish,
+    backoff_s,
+)
 from siftline_edge.outbox import Kind, Outbox, Outgoing
 from siftline_edge.packer import Packer
 from siftline_edge.state import SiteState
@@ -33,6 +47,7 @@ from siftline_edge.updates import Updates
 
 PARCELS_IN_FLIGHT = 4
 LIMIT_REACHED = "the site has used up its uplink_limit"
+_LIMIT_NEAR = "the site is near its uplink_limit, and sends only control traffic"
 _PATIENCE_S = 10.0
 _HEARTBEAT_S = 3600.0
 _FIRST_REPORT_S = 5.0
@@ -40,7 +55,8 @@ _RECONNECT_S = 120.0
 _FULL_PARCEL_BYTES = 8000  # this much gains little by waiting for more
 _PIECE_HEADER_BYTES = 44  # the most that fields, seal and MQTT's length add to a piece's data
 _CHECK_IN_BYTES, _CHECK_IN_PART = 80, 0.02  # a typical size, and the part of the budget it may take
-_REPORT_BYTES, _REPORT_PART = 200, 0.05
+_REPORT_PART = 0.05
+_PARTING_BYTES = PING_BYTES + DISCONNECT_BYTES
 
 
 class Sender:
@@ -63,8 +79,8 @@ class Sender:
         self._limit_bytes = limit_bytes
         self._rng = rng
         self._now = self.wake_at = now
-        self._actions: list[Connect | Publish] = []
-        self.dialer = Dialer(now, rng, _RECONNECT_S)
+        self._actions: list[LinkAction] = []
+        self._dialer = Dialer(now, rng, _RECONNECT_S)
         self._handshake_bytes = state.invite.endpoint.handshake_bytes
         self._envelope_bytes = publish_bytes(channel.topic, 0) + _PIECE_HEADER_BYTES
         self._start, self._serial = rng.getrandbits(32), 0
@@ -73,7 +89,8 @@ class Sender:
         self._news = False
         self._fetch: Fetch | None = None
         self._overdue_at: dict[bytes, float] = {}  # what is in flight, by parcel or release
-        self._packed_at = dict.fromkeys(Kind, -math.inf) | {Kind.REPORTS: now}
+        self._packed_at = dict.fromkeys(Kind, -math.inf) | {Kind.REPORTS: now - state.report_age_s}
+        self._refundable = False  # a handshake was paid for, and none of it has left yet
         self._report_s = _FIRST_REPORT_S
         self.configure(now)
 
@@ -88,7 +105,6 @@ class Sender:
         self._linger_s = settings.linger_s
         self._longest_report_s = settings.report_every_s
         self._heartbeat_s = max(_HEARTBEAT_S, _CHECK_IN_BYTES / (_CHECK_IN_PART * rate))
-        self._shortest_report_s = _REPORT_BYTES / (_REPORT_PART * rate)
 
     @property
     def busy(self) -> bool:
@@ -97,6 +113,20 @@ class Sender:
 
     def check_in_soon(self) -> None:
         self._news = True
+
+    def note_link(self, event: Connected | Disconnected | Overhead, now: float) -> None:
+        if isinstance(event, Overhead):
+            self._state.counters.count_uplink("connection", event.uplink_bytes)
+            self._state.counters.count_downlink("connection", event.downlink_bytes)
+            self._refundable = False
+            return
+        if self._refundable:  # or a long outage would empty the bucket with nothing sent
+            self._bucket.spend(-self._handshake_bytes)
+            self._refundable = False
+        self._dialer.note(event, now)
+        self._news = True
+        self._state.connected = self._dialer.connected
+        self._state.note_problem("broker", self._dialer.problem)
 
     def note_answer(self, serial: int, now: float) -> None:
         if serial == self._serial and self._unanswered:
@@ -109,18 +139,23 @@ class Sender:
         if self._outbox.acknowledge(ack):
             self._overdue_at.pop(ack.parcel, None)
 
-    def poll(self, now: float) -> list[Connect | Publish]:
+    def poll(self, now: float) -> list[LinkAction]:
         """All that may leave now. Afterwards `wake_at` is when something more may."""
         self._now, self.wake_at, self._actions = now, math.inf, []
         self._bucket.advance(now)
         while self._send_next():
             pass
         self._state.tokens = self._bucket.tokens
+        self._state.report_age_s = now - self._packed_at[Kind.REPORTS]
         return self._actions
 
     def _send_next(self) -> bool:
-        if not self.dialer.connected:
-            return self._due(self.dialer.due_at) and self._connect()
+        if not self._dialer.connected:
+            return self._due(self._dialer.due_at) and self._connect()
+        if self._left_bytes < 0:  # the next ping would pass the limit
+            self._actions.append(HangUp())
+            self.note_link(Disconnected(LIMIT_REACHED), self._now)
+            return False
         if self._fetch and not self._updates.awaits(self._fetch):
             del self._overdue_at[self._fetch.release]
             self._fetch = None
@@ -144,7 +179,8 @@ class Sender:
         if not self._affords(self._handshake_bytes):
             return False
         self._bucket.spend(self._handshake_bytes)
-        self._actions.append(self.dialer.dial(self._now))
+        self._refundable = True
+        self._actions.append(self._dialer.dial(self._now))
         return True
 
     def _check_in(self) -> bool:
@@ -203,13 +239,16 @@ class Sender:
 
     def _pack_report(self) -> Outgoing | None:
         # The first reports come early, so that a new site soon shows at the coordinator.
-        wait_s = max(min(self._report_s, self._longest_report_s), self._shortest_report_s)
+        earning_s = self._state.report_bytes / (_REPORT_PART * self._bucket.rate_bytes_per_s)
+        wait_s = max(min(self._report_s, self._longest_report_s), earning_s)
         if not (self._state.tallies and self._due(self._packed_at[Kind.REPORTS] + wait_s)):
             return None
         self._report_s = 2 * wait_s
         report = Report(self._rng.getrandbits(63), list(self._state.tallies.values()))
         self._state.tallies = {}
-        return self._outbox.add(Kind.REPORTS, encode_parcel(report), 1)
+        content = encode_parcel(report)
+        self._state.report_bytes = len(content) + self._envelope_bytes
+        return self._outbox.add(Kind.REPORTS, content, 1)
 
     def _pack_samples(self, lingered_at: float) -> Outgoing | None:
         model, ready = self._updates.model, self._packer.ready
@@ -219,8 +258,8 @@ class Sender:
         one = min(each + self._envelope_bytes, self._packet_bytes)
         full = max(one, min(_FULL_PARCEL_BYTES, self._packet_bytes))
         if not (
-            (ready * each >= full and self._affords(full + RESERVE_BYTES))
-            or (self._due(lingered_at) and self._affords(one + RESERVE_BYTES))
+            (ready * each >= full and self._affords(full, RESERVE_BYTES))
+            or (self._due(lingered_at) and self._affords(one, RESERVE_BYTES))
         ):
             return None
         tokens = min(self._bucket.tokens, self._left_bytes)
@@ -233,7 +272,7 @@ class Sender:
         """Send `message` if that leaves `floor_bytes` in the bucket."""
         payload = self._channel.seal(message)
         size = publish_bytes(self._channel.topic, len(payload))
-        if not self._affords(size + floor_bytes):
+        if not self._affords(size, floor_bytes):
             return False
         self._bucket.spend(size)
         self._actions.append(Publish(self._channel.topic, payload))
@@ -249,11 +288,12 @@ class Sender:
 
     @property
     def _left_bytes(self) -> float:
-        return self._limit_bytes - self._state.counters.uplink_bytes
+        return self._limit_bytes - self._state.counters.uplink_bytes - _PARTING_BYTES
 
-    def _affords(self, size_bytes: float) -> bool:
+    def _affords(self, size_bytes: float, floor_bytes: float = 0) -> bool:
+        size_bytes += floor_bytes
         if size_bytes > self._left_bytes:
-            self._state.note_problem("limit", LIMIT_REACHED)
+            self._state.note_problem("limit", _LIMIT_NEAR if floor_bytes else LIMIT_REACHED)
             return False
         if self._bucket.affords(size_bytes):
             return True

@@ -79,9 +79,10 @@ class LabelWindow:
         named = [(i, name) for i in rows if (name := batch.names[i])]
         size = len(raw) + 10 * len(rows) + _ROW_BYTES + sum(_ROW_BYTES + len(n) for _, n in named)
         block = self._database.execute(
-            "INSERT INTO blocks VALUES (NULL, ?, ?, ?, ?, ?, ?)",
+            "INSERT INTO blocks VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)",
             [
                 batch.first_id + rows[0],
+                batch.first_id + rows[-1],
                 batch.model.number,
                 size,
                 sum(batch.labels[i] is None for i in rows),
@@ -102,5 +103,6 @@ class LabelWindow:
         ).fetchone()
         for table in ("blocks", "block_inputs", "marks"):
             self._database.execute(f"DELETE FROM {table} WHERE block = ?", [block])
+        self._database.execute("UPDATE sent SET block = NULL WHERE block = ?", [block])
         self._size_bytes -= size
         self._counters.never_labelled += unlabelled

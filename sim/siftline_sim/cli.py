@@ -1,6 +1,7 @@
 """The `siftline-sim` command. Heavy imports wait for the subcommand that needs them."""
 
 import logging
+import resource
 import signal
 from collections.abc import Callable
 from pathlib import Path
@@ -93,6 +94,9 @@ def main() -> None:
     """Simulate a fleet on your data, and measure accuracy against bytes."""
     logging.disable(logging.CRITICAL)  # the cores would log every simulated fault
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that scratch files are removed
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # each site keeps three files open
+    wanted = max(soft, 8192)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
 
 
 @main.command()

@@ -13,6 +13,7 @@ from siftline_common.schema import Array
 from siftline_edge.predictor import Answer
 from siftline_edge.settings import AgentSettings
 from siftline_edge.state import Counters
+from siftline_edge.uplink import LIMIT_REACHED
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,10 @@ class SiteView(msgspec.Struct, frozen=True):
     release: int | None
     counters: Counters
     problems: list[str]
+
+    def settled(self, release: int) -> bool:
+        """The site serves `release`, or has a model and no bytes left to ask for another."""
+        return self.release == release or (bool(self.release) and LIMIT_REACHED in self.problems)
 
 
 class Answered(msgspec.Struct, frozen=True):

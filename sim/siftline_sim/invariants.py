@@ -56,7 +56,7 @@ def unconverged(views: list[SiteView], waited: str) -> SiftlineError:
     """When faults stop, every site reaches its desired release, if it may still speak."""
     problems = sorted({problem for view in views for problem in view.problems})
     if LIMIT_REACHED in problems:
-        return InputError("--uplink ran out before every site had the last release; allow more")
+        return InputError("a site's uplink ran out before it had its first release; allow more")
     causes = "; ".join(problems) or "no site reports a problem"
     return InvariantError(f"not every site had the latest release after {waited}: {causes}")
 
@@ -97,6 +97,6 @@ def check_stores(
         )
         require(counters.sent <= settings.share * counters.seen + 1e-3, f"{name} overran its share")
         limit_bytes = deployment.agent_settings.uplink_limit_bytes
-        require(counters.uplink_bytes <= limit_bytes, f"{name} overran its part of --uplink")
+        require(counters.uplink_bytes <= limit_bytes, f"{name} overran its uplink limit")
         issued = store.history.release(state.release or 0).offer.digest
         require(digest_of(onnx) == issued, f"{name} serves a model that was never issued")

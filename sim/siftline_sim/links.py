@@ -14,6 +14,7 @@ from siftline_common.transport import (
     Connect,
     Connected,
     Disconnected,
+    LinkAction,
     Listener,
     Overhead,
     Publish,
@@ -67,9 +68,11 @@ class SimulatedLink:
         self._free_at = [0.0, 0.0]
         self._active_at = [0.0, 0.0]
 
-    def send(self, action: Connect | Publish) -> None:
-        if isinstance(action, Connect):
-            self._connect()
+    def send(self, action: LinkAction) -> None:
+        if not isinstance(action, Publish):
+            self.close()
+            if isinstance(action, Connect):
+                self._later(self._clock.now + 2 * self._delay_s, self._shake_hands)
             return
         size = framing.publish_bytes(action.topic, len(action.payload))
         self._meter(size)
@@ -97,10 +100,6 @@ class SimulatedLink:
     def _out(self) -> bool:
         return self._clock.now < self._out_until
 
-    def _connect(self) -> None:
-        self.close()
-        self._later(self._clock.now + 2 * self._delay_s, self._shake_hands)
-
     def _shake_hands(self) -> None:
         if self._out:
             self._listener(Disconnected("the link is down"))
@@ -125,7 +124,8 @@ class SimulatedLink:
         if self._clock.now >= min(self._active_at) + framing.KEEPALIVE_S:
             self._active_at = [self._clock.now] * 2
             self._overhead(framing.PING_BYTES, 0 if self._out else framing.PING_BYTES)
-        self._later(min(self._active_at) + framing.KEEPALIVE_S, self._keep_alive)
+        if self._connected:  # or the client has just hung up
+            self._later(min(self._active_at) + framing.KEEPALIVE_S, self._keep_alive)
 
     def _overhead(self, uplink_bytes: int, downlink_bytes: int) -> None:
         self._meter(uplink_bytes)

@@ -84,7 +84,7 @@ class LiveFleet:
     def settle(self) -> float:
         release = self._store.history.latest().number
         self._rest(release)
-        if any(view.release != release for view in self.views()):
+        if not all(view.settled(release) for view in self.views()):
             raise unconverged(self.views(), "a wait")
         return self._time_s
 

@@ -44,6 +44,10 @@ def summary(result: Result) -> str:
             f"{format_size(up + down)}, {(up + down) / everything:.0%} of sending everything",
         ),
     ]
+    if not result.retrains:
+        lines.append(("Note", "nothing was retrained; give --rounds, or a longer --duration"))
+    if behind := [site.name for site in result.sites if site.release != result.releases]:
+        lines.append(("Note", f"the uplink ran out before the last release at {', '.join(behind)}"))
     return "\n".join(f"{name:<17}{value}" for name, value in lines)
 
 

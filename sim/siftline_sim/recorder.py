@@ -34,6 +34,7 @@ class Recorder:
         self._data = data
         self._store = store
         self._model = functools.lru_cache(maxsize=4)(lambda n: Model(store.history.model(n)))
+        self._accuracy = functools.cache(self._measure)
         self._labelled = plan.stream.labels.astype(bool)
         self._answered = np.zeros(len(plan.stream), bool)
         self._correct = np.zeros(len(plan.stream), bool)
@@ -57,8 +58,7 @@ class Recorder:
         serving = min(view.release or 0 for view in views)
         if len(self._rounds) >= serving:
             return
-        test = self._data.test
-        measured = accuracy(self._model(serving), test.inputs, test.labels) if test else None
+        measured = self._accuracy(serving)
         # A release that was overtaken before it had reached every site shares its successor's row.
         for number in range(len(self._rounds), serving):
             self._rounds.append(
@@ -81,7 +81,9 @@ class Recorder:
         )
 
     def outcome(self, views: list[SiteView]) -> Outcome:
-        scenario, plan, last = self._scenario, self._plan, self._rounds[-1]
+        scenario, plan = self._scenario, self._plan
+        serving = sorted({view.release or 0 for view in views})
+        worst = min(serving, key=lambda number: self._accuracy(number) or 0)
         sites = [
             SiteResult(
                 name,
@@ -99,7 +101,7 @@ class Recorder:
             limit=scenario.limit,
             seed=scenario.seed,
             live=scenario.live,
-            accuracy=last.accuracy,
+            accuracy=self._accuracy(worst),
             initial_accuracy=self._rounds[0].accuracy,
             stream_accuracy=self._share(self._correct, self._answered),
             initial_stream_accuracy=self._share(self._initially_correct, self._answered),
@@ -124,8 +126,12 @@ class Recorder:
             skipped=self._data.skipped,
         )
         title = Path(scenario.data).name or scenario.data
-        model = self._store.history.model(last.release)
-        return Outcome(title, result, model, plan.stream.layout, self._gallery(last.release))
+        model = self._store.history.model(worst)
+        return Outcome(title, result, model, plan.stream.layout, self._gallery(result.releases))
+
+    def _measure(self, release: int) -> float | None:
+        test = self._data.test
+        return accuracy(self._model(release), test.inputs, test.labels) if test else None
 
     def _share(self, correct: Array, among: Array | slice) -> float | None:
         counted = correct[among][self._labelled[among]]

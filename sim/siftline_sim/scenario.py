@@ -11,8 +11,9 @@ from msgspec.structs import replace
 
 from siftline_central.config import NEVER, ProjectSettings
 from siftline_common.budget import MIN_RATE_BYTES_PER_S, RESERVE_BYTES
-from siftline_common.config import load_settings
+from siftline_common.config import check_quantity, load_settings
 from siftline_common.errors import InputError
+from siftline_common.plugins import relative_to
 from siftline_common.site_settings import SELECTORS, UNLIMITED
 from siftline_common.units import format_size, parse_duration, parse_rate, parse_size
 from siftline_edge.selectors import BUILT_IN, load_selector
@@ -33,7 +34,9 @@ class Link(msgspec.Struct, frozen=True):
     duplication: Chance = 0
 
     def __post_init__(self) -> None:
-        _ = parse_duration(self.delay), parse_duration(self.jitter)
+        check_quantity(self, "rate", parse_rate, UNLIMITED)
+        check_quantity(self, "delay", parse_duration)
+        check_quantity(self, "jitter", parse_duration)
         if not self.rate_bytes_per_s:
             raise InputError("a link's rate must be above zero")
 
@@ -50,7 +53,8 @@ class Outage(msgspec.Struct, frozen=True):
     site: str = ""
 
     def __post_init__(self) -> None:
-        _ = self.span_s
+        check_quantity(self, "start", parse_duration)
+        check_quantity(self, "length", parse_duration)
 
     @property
     def span_s(self) -> tuple[float, float]:
@@ -65,7 +69,7 @@ class Restart(msgspec.Struct, frozen=True):
     site: str = ""
 
     def __post_init__(self) -> None:
-        parse_duration(self.at)
+        check_quantity(self, "at", parse_duration)
 
 
 class Scenario(ProjectSettings, frozen=True):
@@ -87,7 +91,7 @@ class Scenario(ProjectSettings, frozen=True):
     budget: str | None = None
     selector: str = ""
     duration: str = "1day"
-    train_time: str = "30s"
+    train_time: str = "auto"
     labels: Literal["site", "central"] = "site"
     label_noise: Annotated[float, Meta(ge=0, le=1)] = 0
     label_delay: str = "0s"
@@ -97,7 +101,11 @@ class Scenario(ProjectSettings, frozen=True):
     agent: AgentSettings = msgspec.field(default_factory=AgentSettings)
 
     def __post_init__(self) -> None:
-        _ = parse_duration(self.train_time), parse_duration(self.label_delay)
+        check_quantity(self, "uplink", parse_size)
+        check_quantity(self, "budget", parse_rate, UNLIMITED)
+        check_quantity(self, "duration", parse_duration)
+        check_quantity(self, "train_time", parse_duration, "auto")
+        check_quantity(self, "label_delay", parse_duration)
         if not self.duration_s:
             raise InputError("the duration must be above zero")
         if sum(getattr(self, limit) is not None for limit in LIMITS) > 1:
@@ -110,6 +118,12 @@ class Scenario(ProjectSettings, frozen=True):
     @property
     def duration_s(self) -> float:
         return parse_duration(self.duration)
+
+    @property
+    def train_time_s(self) -> float:
+        if self.train_time != "auto":
+            return parse_duration(self.train_time)
+        return min(30.0, self.duration_s / (self.rounds or 1) / 10)
 
     @property
     def selector_name(self) -> str:
@@ -170,8 +184,8 @@ def load_scenario(path: Path | None, options: Iterable[tuple[str, Any]]) -> Scen
         defaults += [
             (key, str(path.parent / v)) for key in ("data", "test") if (v := getattr(written, key))
         ]
-        if written.selector.rpartition(":")[0].endswith(".py"):
-            defaults.append(("selector", str(path.parent / written.selector)))
+        defaults.append(("selector", relative_to(path.parent, written.selector)))
+        defaults.append(("agent.selector", relative_to(path.parent, written.agent.selector)))
         if keys.intersection(LIMITS):
             defaults += [(limit, None) for limit in LIMITS]
     scenario = load_settings(Scenario, path, defaults + options)

@@ -61,12 +61,15 @@ class VirtualSite:
     def predict(self, inputs: Array, labels: Sequence[str | None] | None) -> Answered:
         if self.core.model is None:
             raise InvariantError(f"{self.name} had a model, and now has none")
-        observed = observe(self.core.model, inputs, labels)
-        observed.first_id = self._next_id
+        observed = observe(self.core.model, self._next_id, inputs, labels)
         self._next_id += len(inputs)
         answered = Answered.of(observed.answers())
         self.step(observed)
         return answered
+
+    def view(self) -> SiteView:
+        state = self.core.state
+        return SiteView(state.release, state.counters, list(state.problems.values()))
 
     def _boot(self) -> None:
         fleet, settings = self._fleet, self._fleet.deployment.agent_settings
@@ -114,7 +117,7 @@ class VirtualCoordinator:
                 self.step(trained)
                 self.release = trained.release.number
 
-        clock.at(clock.now + parse_duration(self._fleet.scenario.train_time), deliver)
+        clock.at(clock.now + self._fleet.scenario.train_time_s, deliver)
 
     def _boot(self) -> None:
         settings, now = self._fleet.deployment.settings, self._fleet.clock.now
@@ -170,8 +173,7 @@ class VirtualFleet:
         self.coordinator.step()
 
     def views(self) -> list[SiteView]:
-        states = (site.core.state for site in self.sites)
-        return [SiteView(s.release, s.counters, list(s.problems.values())) for s in states]
+        return [site.view() for site in self.sites]
 
     def close(self) -> None:
         self.coordinator.store.close()
@@ -179,9 +181,8 @@ class VirtualFleet:
             site.database.close()
 
     def _settled(self) -> bool:
-        return not self.coordinator.training and all(
-            site.core.state.release == self.coordinator.release for site in self.sites
-        )
+        latest = self.coordinator.release
+        return not self.coordinator.training and all(s.view().settled(latest) for s in self.sites)
 
     def _named(self, name: str) -> Sequence[VirtualSite | VirtualCoordinator]:
         if name == COORDINATOR:

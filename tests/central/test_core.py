@@ -68,14 +68,15 @@ def test_a_label_given_at_the_centre_outranks_the_sites(rig):
     assert rig.stored()[id_].label == "left"
 
 
-def test_changed_settings_reach_the_site(rig):
-    rig = rig()
+def test_a_lower_share_reaches_the_site_and_binds_at_once(rig):
+    rig = rig(selector="loss", site__audit_share=0)
+    rig.predict(points(100).inputs)  # these earn credit, and await labels
     settings = rig.fleet.deployment.settings
     changed = replace(settings, site=replace(settings.site, share=0.5))
     object.__setattr__(rig.fleet.deployment, "settings", changed)
     rig.fleet.coordinator.restart()
     rig.wait(5)
-    rig.predict(points(100).inputs)
+    rig.predict(points(100).inputs, points(100).labels)
     rig.wait(HOUR)
     assert len(rig.stored()) == 50
 

@@ -31,6 +31,7 @@ def test_exported_images_read_back_the_same(tmp_path, name):
 def test_a_label_cannot_steer_a_path(tmp_path):
     out = exported(tmp_path / "out", Images((8, 8)), IMAGES, ["../up", "..", None])
     assert {path.name for path in out.iterdir()} == {"%2E.%2Fup", "%2E.", "_unlabelled"}
+    assert None in read_data(out).train.labels
 
 
 def test_a_table_keeps_its_names_and_runs_no_formula(tmp_path):

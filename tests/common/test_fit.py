@@ -92,7 +92,14 @@ def test_steps_follow_the_number_of_samples_up_to_the_limit(count, settings, ste
 
 
 def test_large_samples_train_in_smaller_batches():
-    assert batch_sizes(Images((400, 400, 3)), 2, steps=1) == [8]
+    assert batch_sizes(Images((400, 400, 3)), 2, steps=1)[0] == 8
+
+
+def test_batch_norm_fits_the_plain_samples_even_after_one_step():
+    network, (images, targets) = network_for(Images((12, 12))), bars(64, seed=0)
+    fit(network, images, targets, TrainingSettings(steps=1), seed=0)
+    maps = network.body[0](network.encoder(torch.from_numpy(images)))
+    assert torch.allclose(network.body[1].running_var, maps.var(dim=(0, 2, 3)), rtol=1e-3)
 
 
 def changed(layout, sample, flips=False):

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from siftline_edge import outbox
+from siftline_edge.predictor import observe
 from tests.rigs import points
 
 HOUR = 3600
@@ -121,3 +123,34 @@ def test_a_selector_that_fails_is_reported_and_auto_stands_in(rig, tmp_path):
     rig.wait(2 * HOUR)
     assert len(rig.stored()) == 2
     assert "shape (1,)" in rig.store.sites.all()[0].problem
+
+
+def test_a_sent_sample_takes_its_label_for_as_long_as_it_is_in_the_window(rig, monkeypatch):
+    monkeypatch.setattr(outbox, "REMEMBERED_SAMPLES", 10)
+    rig = rig()
+    first, *_ = rig.predict(points(50).inputs)
+    rig.wait(HOUR)
+    rig.predict(points(50).inputs, ["left"] * 50)
+    rig.wait(HOUR)
+    assert rig.label((first, "left")) == [True]
+    rig.wait(HOUR)
+    assert (rig.stored()[first].label, rig.counters.sent) == ("left", 100)
+    assert rig.site.database.execute("SELECT count(*) FROM sent").fetchone() == (60,)
+
+
+def test_an_id_used_twice_never_labels_the_earlier_sample(rig):
+    rig = rig(share=0.5, agent__label_window="0", agent__spool_samples=1, **NO_AUDIT)
+    for id_, row in enumerate([NEAR_BOUNDARY, SURE_RIGHT]):
+        inputs = np.array([row], np.float32)
+        rig.site.step(observe(rig.site.core.model, id_, inputs, names=["tray-7"]))
+    rig.wait(HOUR)
+    assert rig.label(("tray-7", "right")) == [False]
+
+
+def test_auto_sends_a_class_that_the_model_lacks_however_sure_it_is(rig):
+    rig = rig(share=0.01, **NO_AUDIT)
+    data = points(99, seed=1)
+    (new,) = rig.predict([SURE_RIGHT], ["up"])
+    rig.predict(data.inputs, data.labels)
+    rig.wait(HOUR)
+    assert list(rig.stored()) == [new]

@@ -144,3 +144,29 @@ def test_an_idle_site_costs_little(rig):
     before = rig.counters.uplink_bytes + rig.counters.downlink_bytes
     rig.wait(DAY)
     assert 1000 < rig.counters.uplink_bytes + rig.counters.downlink_bytes - before < 5000
+
+
+def test_an_outage_leaves_the_burst_for_when_the_link_is_back(rig):
+    rig = rig(budget="10kB/day", site__burst="30kB")
+    rig.site.link.cut(until=rig.fleet.clock.now + 3 * DAY)
+    rig.wait(2 * DAY)
+    assert rig.state.tokens > 29_000
+
+
+def test_a_site_that_restarts_often_still_reports_within_its_part_of_the_budget(rig):
+    rig = rig(budget="5kB/day", site__share=0)
+    for _ in range(40):
+        rig.predict(points(10).inputs)
+        rig.wait(3 * HOUR)
+        rig.site.step()
+        rig.site.restart()
+    assert rig.store.sites.all()[0].seen > 300
+    assert rig.counters.uplink_by_kind["reports"] <= 0.05 * 5 * 5000
+
+
+def test_an_uplink_limit_holds_against_pings_too(rig):
+    rig = rig(agent__uplink_limit="3kB")
+    rig.predict(points(2000).inputs)
+    rig.wait(10 * DAY)
+    assert 2900 < rig.site.meter.total_bytes <= 3000
+    assert not rig.state.connected

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim.adamw import adamw
+from torch.optim.swa_utils import update_bn
 
 from siftline_common.learning.augment import augment
 from siftline_common.learning.networks import Network
@@ -17,6 +18,7 @@ from siftline_common.schema import Array, Layout, Table
 
 _FEWEST_STEPS = 100
 _BATCH_VALUES = 4_000_000  # a step holds several float copies of its batch
+_NORM_BATCHES = 20
 _WARM_UP = 0.1  # of the steps
 _LABEL_SMOOTHING = 0.05
 _WEIGHT_DECAY = 0.05
@@ -42,7 +44,8 @@ def fit(
     optimiser = _Optimiser(
         network, _TABLE_WEIGHT_DECAY if isinstance(layout, Table) else _WEIGHT_DECAY
     )
-    for step, chosen in enumerate(islice(_batches(layout, len(inputs), size, seed), steps)):
+    batches = _batches(layout, len(inputs), size, seed)
+    for step, chosen in enumerate(islice(batches, steps)):
         batch = augment(torch.from_numpy(inputs[chosen]), layout, generator, flips=settings.flips)
         with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
             logits, _ = network(batch)
@@ -52,6 +55,9 @@ def fit(
         loss.backward()
         optimiser.step(settings.learning_rate * _schedule((step + 0.5) / steps))
         network.zero_grad()
+    # Batch norm has seen only augmented samples, and its averages lag behind the weights.
+    plain = (torch.from_numpy(inputs[chosen]) for chosen in batches)
+    update_bn(islice(plain, min(steps, _NORM_BATCHES)), network)
     network.eval()
 
 

@@ -17,7 +17,7 @@ class TrainingSettings(Struct, frozen=True, forbid_unknown_fields=True):
     ] = 64
     learning_rate: Annotated[
         float, Meta(gt=0, description="The peak step size. More moves further from the last model.")
-    ] = 0.004
+    ] = 0.003
     width: Annotated[
         int, Meta(gt=0, description="Network size. More can learn more, and makes releases larger.")
     ] = 16

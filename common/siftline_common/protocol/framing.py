@@ -30,7 +30,12 @@ class Broker:
             port = parts.port
         except ValueError:
             raise problem from None
-        if parts.scheme not in ("mqtt", "mqtts") or not parts.hostname or parts.path.strip("/"):
+        if (
+            parts.scheme not in ("mqtt", "mqtts")
+            or not parts.hostname
+            or parts.path.strip("/")
+            or port == 0
+        ):
             raise problem
         tls = parts.scheme == "mqtts"
         login = [part and unquote(part) for part in (parts.username, parts.password)]

@@ -52,7 +52,7 @@ def known_input(layout: Layout) -> Array:
 
 
 def fingerprint(probabilities: Array, embedding: Array) -> tuple[float, ...]:
-    """A few numbers from one sample's outputs. Probabilities alone can saturate and hide a fault."""
+    """A few numbers from one sample's outputs. Saturated probabilities could hide a fault."""
     values = [*probabilities[0, :8], probabilities[0].max(), np.abs(embedding[0]).mean()]
     return tuple(float(f"{value:.5g}") for value in values)
 

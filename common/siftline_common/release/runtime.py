@@ -22,7 +22,7 @@ _BATCH_BYTES = 100_000
 
 
 class Model:
-    """A release that loaded and gave its known output. It is immutable, and any thread may run it."""
+    """A release that loaded and gave its known output. It is immutable; any thread may run it."""
 
     def __init__(self, onnx: bytes) -> None:
         options = onnxruntime.SessionOptions()

@@ -18,6 +18,7 @@ IMAGE_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}
     | {".pbm", ".pgm", ".ppm", ".heic", ".heif", ".jxl"}
 )
+UNLABELLED_FOLDER = "_unlabelled"
 _SYSTEM_NAMES = frozenset({"__macosx", "@eadir", "thumbs.db", "desktop.ini"})
 
 
@@ -30,7 +31,7 @@ def read_folder(root: Path, layout: Images | None, image_size: int) -> Data:
     files = reader.labelled_files(train_folder)
     if not files:
         raise InputError("there are no images in it; give a folder of class folders of images")
-    if layout is None and files[0][1] is None:
+    if layout is None and not any(label for _, label in files):
         raise InputError("its images have no labels; put them in one folder for each class")
     train = reader.read(files, layout)
     if train is None:
@@ -105,7 +106,8 @@ class _Reader:
             for folder, paths in found.items()
             if not paths
         ]
-        return [(path, label_text(folder.name)) for folder in folders for path in found[folder]]
+        labels = {f: None if f.name == UNLABELLED_FOLDER else label_text(f.name) for f in folders}
+        return [(path, labels[folder]) for folder in folders for path in found[folder]]
 
     def _images_under(self, folder: Path, parents: tuple[Path, ...]) -> list[Path]:
         if folder.resolve() in parents:  # A link that leads back up.
