@@ -36,6 +36,7 @@ class Batch:
     classes: tuple[str, ...]
     release: int
     revisit: bool = False
+    costs: Array | None = None  # N sizes on the link, 1 being typical; None if bytes are no limit
 
     def __len__(self) -> int:
         return len(self.ids)

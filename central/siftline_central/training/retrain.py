@@ -41,9 +41,8 @@ def train_release(
     with _threads(settings.threads), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)  # layers draw their first weights from it
         network = Network(schema, settings.width)
-        if weights is not None:
-            network.inherit(_load(weights))
-        fit(network, inputs, targets, settings, seed=seed)
+        warm = weights is not None and network.inherit(_load(weights))
+        fit(network, inputs, targets, settings, seed=seed, warm=warm)
         return export(network, schema, inputs, number=number), _save(network)
 
 
