@@ -35,6 +35,7 @@ def fit(
     size = min(settings.batch_size, max(4, _BATCH_VALUES // math.prod(layout.shape)))
     by_epochs = math.ceil(settings.epochs * len(inputs) / size)
     steps = min(settings.steps, max(_FEWEST_STEPS, by_epochs))
+    flips = settings.flips is True  # "auto" is for the caller to decide
     generator = torch.Generator().manual_seed(seed)
     # A table's network is too small to gain from bfloat16, and its numbers would lose digits.
     bfloat16 = not isinstance(layout, Table) and _has_bfloat16()
@@ -47,7 +48,7 @@ def fit(
     )
     batches = lessons.batches(size)
     for step, chosen in enumerate(islice(batches, steps)):
-        batch = augment(torch.from_numpy(inputs[chosen]), layout, generator, flips=settings.flips)
+        batch = augment(torch.from_numpy(inputs[chosen]), layout, generator, flips=flips)
         with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
             logits, _ = network(batch)
         progress = (step + 0.5) / steps

@@ -1,6 +1,6 @@
 """The `[training]` section of the config. This module does not import torch."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
@@ -22,8 +22,9 @@ class TrainingSettings(Struct, frozen=True, forbid_unknown_fields=True):
         int, Meta(gt=0, description="Network size. More can learn more, and makes releases larger.")
     ] = 16
     flips: Annotated[
-        bool, Meta(description="Also train on mirrored images. It helps photos and harms writing.")
-    ] = False
+        Literal["auto"] | bool,
+        Meta(description="Also train on mirrored images. It helps photos and harms writing."),
+    ] = "auto"
     threads: Annotated[
         int, Meta(gt=0, description="Threads for training. More help only while cores are idle.")
     ] = 1
