@@ -1,6 +1,7 @@
 """From answered samples and late labels to the spool, the label window and the tallies."""
 
 import dataclasses
+import functools
 import logging
 import sqlite3
 from collections.abc import Sequence
@@ -15,7 +16,14 @@ from siftline_edge.audit import Auditor
 from siftline_edge.outbox import Outbox
 from siftline_edge.predictor import Observed, parse_id
 from siftline_edge.reports import tally_answers, tally_labels
-from siftline_edge.selectors import BUILT_IN, UNKNOWN_CLASS, UNLABELLED, Batch, Selector
+from siftline_edge.selectors import (
+    BUILT_IN,
+    UNKNOWN_CLASS,
+    UNLABELLED,
+    Batch,
+    Selector,
+    load_selector,
+)
 from siftline_edge.settings import AgentSettings
 from siftline_edge.spool import Spool
 from siftline_edge.state import SiteState
@@ -41,6 +49,7 @@ class Selection:
         self._state = state
         self._settings = settings
         self._own_selector = own_selector
+        self._built_in = functools.cache(load_selector)  # a selector keeps state, so one of each
         self._spool = spool
         self._auditor = auditor
         self._outbox = outbox
@@ -50,7 +59,7 @@ class Selection:
     def selector(self) -> Selector:
         if self._own_selector is not None:
             return self._own_selector
-        return BUILT_IN[self._state.settings.selector]
+        return self._built_in(self._state.settings.selector)
 
     def size_spool(self, model: Model) -> None:
         capacity = max(1, self._settings.spool_bytes // sample_bytes(model.schema.layout))
@@ -185,7 +194,7 @@ class Selection:
             if self._state.counters.selector_errors.bit_count() == 1:  # the 1st, 2nd, 4th…
                 log.exception(problem)
             self._state.note_problem("selector", problem)
-            return BUILT_IN["auto"].score(batch)
+            return self._built_in("auto").score(batch)
         self._state.note_problem("selector", "")
         return scores
 
