@@ -99,6 +99,15 @@ def test_killing_both_ends_mid_stream_loses_nothing_that_was_acknowledged(here):
     assert site()["samples"] == after["acknowledged"] == after["seen"]
 
 
+def test_an_invite_can_carry_the_first_model(here):
+    command("central", "invite", "central", "remote", "--out", "remote", "--with-model")
+    with Agent.open("site", invite="remote") as remote:
+        assert remote.predict(here["x_test"][0]).release == 1
+        with running("central", "run", "central"):
+            wait_until(lambda: remote.status()["acknowledged"] == 1)
+        assert "releases" not in remote.status()["downlink_by_kind"]
+
+
 def test_retrain_works_without_a_running_coordinator(here):
     command("central", "retrain", "central")
     assert status("central", "central")["release"] == 2

@@ -39,6 +39,7 @@ def main() -> None:
 )
 @click.option("--budget", metavar="RATE", help="The most that each site sends, such as 5MB/day.")
 @click.option("--burst", metavar="SIZE", help="How much unused budget a site may save up.")
+@click.option("--data-cap", metavar="RATE", help="A metered plan's allowance, such as 500MB/month.")
 @console.set_option
 def init(
     folder: Path,
@@ -49,6 +50,7 @@ def init(
     broker: str | None,
     budget: str | None,
     burst: str | None,
+    data_cap: str | None,
     pairs: tuple[str, ...],
 ) -> None:
     """Make a project in DIR, and train its first release."""
@@ -59,7 +61,12 @@ def init(
     from siftline_common.release.scoring import accuracy
     from siftline_common.samples.readers import read_data
 
-    named = {"broker.url": broker, "site.budget": budget, "site.burst": burst}
+    named = {
+        "broker.url": broker,
+        "site.budget": budget,
+        "site.burst": burst,
+        "site.data_cap": data_cap,
+    }
     overrides = [(key, value) for key, value in named.items() if value is not None]
     settings = load_settings(config.ProjectSettings, None, overrides + parse_overrides(pairs))
     project.check_vacant(folder)
@@ -74,7 +81,9 @@ def init(
             tested = accuracy(Model(store.history.model(1)), data.test.inputs, data.test.labels)
         click.echo(f"Accuracy on the {len(data.test):,} test samples: {tested:.2%}")
     click.echo(f"Uplink budget for each site: {settings.site.describe_budget()}")
-    click.echo(f"A release costs each site {format_size(release.offer.size_bytes)} of downlink")
+    click.echo(f"Downlink budget: {settings.site.downlink}; data cap: {settings.site.data_cap}")
+    size_text = format_size(release.size_bytes)
+    click.echo(f"The first release costs each site {size_text}; later ones are smaller patches")
     click.echo(f"Settings: {folder / config.FILE}")
     click.echo(f"Next: siftline-central invite {shlex.quote(str(folder))} SITE --out SITE.invite")
 
@@ -89,7 +98,12 @@ def init(
     metavar="URL",
     help="How this site reaches the broker.  [default: as the coordinator does]",
 )
-def invite(folder: Path, site: str, out: Path, broker: str) -> None:
+@click.option(
+    "--with-model",
+    is_flag=True,
+    help="Include the latest release, so that the site need not download it.",
+)
+def invite(folder: Path, site: str, out: Path, broker: str, with_model: bool) -> None:
     """Write the invite with which SITE joins. It holds the site's secret key."""
     from siftline_central import project
     from siftline_common.protocol.framing import Broker
@@ -98,7 +112,7 @@ def invite(folder: Path, site: str, out: Path, broker: str) -> None:
     if broker:
         Broker.from_url(broker)
     _check_output(out, Invite.read)
-    project.invite_site(folder, site, broker).write(out)
+    project.invite_site(folder, site, broker, with_model=with_model).write(out)
     click.echo(f"At the site: siftline-edge run STATE_DIR --invite {shlex.quote(str(out))}")
 
 

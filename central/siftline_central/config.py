@@ -57,6 +57,13 @@ class RetrainingSettings(msgspec.Struct, frozen=True):
     min_new_labels: Annotated[
         int, about("A retrain that is due waits for this many newly labelled samples.", ge=0)
     ] = 20
+    min_gain: Annotated[
+        float,
+        about(
+            "A release that is due waits unless it may save each site this many mistakes a kB.",
+            ge=0,
+        ),
+    ] = 0.1
     seed: Annotated[int, about("The same seed and samples give the same releases.", ge=0)] = 0
 
     def __post_init__(self) -> None:

@@ -11,17 +11,19 @@ ahead of its store, and the shell must build a new core.
 import logging
 import math
 import random
+from collections import Counter
 from collections.abc import Iterable
 
 import msgspec
 
 from siftline_central.config import ProjectSettings
+from siftline_central.decisions.worth import reason_to_wait
 from siftline_central.fleet import Fleet
 from siftline_central.ingest import take_piece
-from siftline_central.jobs import JobFailed, JobResult, TrainJob
+from siftline_central.jobs import JobFailed, JobResult, TrainJob, plan_job
 from siftline_central.store.commands import AddSite, LabelSamples, Outcome, Retrain
 from siftline_central.store.database import Store
-from siftline_central.store.history import JobRecord, Trained
+from siftline_central.store.history import Issue, JobRecord, Release, Trained
 from siftline_common.errors import ProtocolError
 from siftline_common.protocol.framing import Topics
 from siftline_common.protocol.messages import CheckIn, Fetch, Piece
@@ -88,7 +90,7 @@ class CoordinatorCore:
                 if self._dialer.connected:
                     self._fleet.greet()
             case Trained() | JobFailed():
-                self._end_job(event, now)
+                self._end_job(event, now, wall)
 
     def _receive(self, event: Received, wall: float) -> None:
         site = self._fleet.sender_of(event.topic, event.payload)
@@ -141,16 +143,34 @@ class CoordinatorCore:
         number = self._fleet.highest_release + 1
         log.info("training release %d", number)
         self._store.history.set_training(number)
-        base = self._store.history.latest().number
-        return TrainJob(number, base, self._settings.training, self._settings.retraining.seed)
+        kept = self._store.history.numbers()
+        served = Counter(site.release for site in self._fleet.sites)
+        held = [kept[0], *(n for n, _ in served.most_common() if n and n in kept[1:])]
+        uplink_bytes, seen = sum(site.uplink_bytes for site in self._fleet.sites), self._fleet.seen
+        return plan_job(self._settings, number, held, uplink_bytes / seen if seen else 0)
 
-    def _end_job(self, result: JobResult, now: float) -> None:
+    def _reason_to_wait(self, release: Release, wall: float) -> str:
+        last = self._store.history.latest().issue
+        if self._promised or last is None:  # an operator who asks for a release gets it
+            return ""
+        return reason_to_wait(
+            gain=release.hoped_gain,
+            size_bytes=release.size_bytes,
+            seen_each=(self._fleet.seen - last.seen) / max(1, len(self._fleet.sites)),
+            age_s=abs(wall - last.at),
+            min_gain_per_kb=self._settings.retraining.min_gain,
+            downlink_bytes_per_s=self._settings.site.downlink_bytes_per_s,
+        )
+
+    def _end_job(self, result: JobResult, now: float, wall: float) -> None:
         assert self._running is not None
-        if isinstance(result, Trained):
-            release = result.release
+        if isinstance(result, Trained) and (reason := self._reason_to_wait(result.release, wall)):
+            log.info("release %d waits: %s", result.release.number, reason)
+            job = JobRecord(self._running.began_at, self._last_job.labels_taken, waits=reason)
+        elif isinstance(result, Trained):
+            release = self._store.history.add_release(result, Issue(wall, self._fleet.seen))
             log.info("issued release %d, from %d samples", release.number, release.training_samples)
-            self._store.history.add_release(result)
-            self._fleet.roll_out(release.offer, now)
+            self._fleet.roll_out(release, now)
             job = msgspec.structs.replace(self._running, release=release.number)
         else:
             log.error("training failed: %s", result.reason)

@@ -13,6 +13,7 @@ import msgspec
 
 from siftline_central.store.commands import AddSite
 from siftline_central.store.database import Store
+from siftline_central.store.history import Release
 from siftline_central.store.sites import Site
 from siftline_common.protocol.framing import Topics, publish_bytes
 from siftline_common.protocol.messages import (
@@ -29,7 +30,7 @@ from siftline_common.protocol.messages import (
     tag_of,
 )
 from siftline_common.protocol.sealing import Channel, coordinator_channel, sign
-from siftline_common.site_settings import SiteSettings
+from siftline_common.site_settings import LOSSLESS, SiteSettings
 from siftline_common.transport import Publish
 
 log = logging.getLogger(__name__)
@@ -41,7 +42,7 @@ class Fleet:
         self._store = store
         self._topics = topics
         self._settings = settings
-        self._offer = store.history.latest().offer
+        self._release = store.history.latest()
         self._sites: dict[str, Site] = {}  # by uplink topic
         self._channels: dict[int, Channel[Uplink]] = {}
         self._changed: dict[int, Site] = {}
@@ -57,7 +58,21 @@ class Fleet:
     @property
     def highest_release(self) -> int:
         """After a restore from backup, sites may serve a number that the store has never seen."""
-        return max([self._offer.number, *(site.highest_release for site in self._sites.values())])
+        return max([self._release.number, *(site.highest_release for site in self._sites.values())])
+
+    @property
+    def sites(self) -> list[Site]:
+        return list(self._sites.values())
+
+    @property
+    def seen(self) -> int:
+        """Samples that the fleet has answered, as far as it is known: reports may lag."""
+        return sum(max(site.seen, site.samples) for site in self._sites.values())
+
+    @property
+    def _wanted(self) -> tuple[Offer, str, SiteSettings]:
+        fidelity = self._release.fidelity if self._settings.fidelity == "auto" else LOSSLESS
+        return self._release.offer, fidelity, self._settings
 
     def add(self, command: AddSite) -> None:
         if all(site.name != command.name for site in self._sites.values()):
@@ -86,8 +101,8 @@ class Fleet:
         for site in self._sites.values():
             self.send(site, Hello())
 
-    def roll_out(self, offer: Offer, now: float) -> None:
-        self._offer = offer
+    def roll_out(self, release: Release, now: float) -> None:
+        self._release = release
         for topic, site in self._sites.items():
             self._renumber(site)
             if site.heard_at is not None:
@@ -102,7 +117,7 @@ class Fleet:
             site.release = message.release or None
             site.highest_release = max(site.highest_release, message.release)
         signed = self._signed(site)
-        holds_it = message.desired_tag == tag_of(hashlib.sha256(signed.desired).digest())
+        holds_it = message.desired_tag == tag_of(signed.desired)
         if not holds_it and message.desired_number >= site.desired_number:
             log.warning(
                 "%r holds a desired state that is not in the store. If the store was restored "
@@ -115,10 +130,10 @@ class Fleet:
         self.send(site, State(message.serial, None if holds_it else signed))
 
     def fetch(self, site: Site, message: Fetch) -> None:
-        if message.release == tag_of(self._offer.digest):
+        if any(message.package == package.tag for package in self._release.offer.packages):
             site.confirmed = True
-        for index, data in self._store.history.chunks(message.release, message.chunks).items():
-            self.send(site, Chunk(message.release, index, data))
+        for index, data in self._store.history.chunks(message.package, message.chunks).items():
+            self.send(site, Chunk(message.package, index, data))
 
     def flush(self, now: float) -> list[Publish]:
         """Save what changed, and return what is to be sent once that is committed."""
@@ -139,16 +154,14 @@ class Fleet:
 
     def _renumber(self, site: Site) -> None:
         """Give the site's desired state a new number if its content has changed."""
-        content = hashlib.sha256(msgspec.msgpack.encode((self._offer, self._settings))).digest()
+        content = hashlib.sha256(msgspec.msgpack.encode(self._wanted)).digest()
         if content != site.desired_content:
             site.desired_content, site.confirmed = content, False
             site.desired_number += 1
             self._changed[site.number] = site
 
     def _signed(self, site: Site) -> Signed:
-        desired = Desired(
-            self._topics.project, site.address, site.desired_number, self._offer, self._settings
-        )
+        desired = Desired(self._topics.project, site.address, site.desired_number, *self._wanted)
         return sign(desired, self._store.identity.signing_key)
 
     def _note_start(self, site: Site, start: int) -> None:

@@ -1,6 +1,5 @@
 """From pieces of parcels to the store."""
 
-import hashlib
 import logging
 
 from siftline_central.store.database import Store
@@ -24,7 +23,7 @@ def take_piece(store: Store, site: Site, piece: Piece, wall: float) -> Ack:
             return Ack(piece.parcel, held + len(piece.data))
         content = store.sites.join_pieces(site.number, piece.parcel)
     try:
-        if tag_of(hashlib.sha256(content).digest()) != piece.parcel:
+        if tag_of(content) != piece.parcel:
             raise ProtocolError("the parcel does not match its hash")
         _take_parcel(store, site, content, wall)
     except ProtocolError as error:
@@ -37,9 +36,11 @@ def take_piece(store: Store, site: Site, piece: Piece, wall: float) -> Ack:
 
 def _take_parcel(store: Store, site: Site, content: bytes, wall: float) -> None:
     match decode_parcel(content):
-        case Samples() as batch:
-            samples = batch.unpack(store.identity.layout)
-            site.samples += store.samples.add(site.number, batch.release, samples, wall)
+        case Samples(release, batches):
+            samples = [
+                sample for batch in batches for sample in batch.unpack(store.identity.layout)
+            ]
+            site.samples += store.samples.add(site.number, release, samples, wall)
         case Labels(labels):
             store.samples.take_late_labels(site.number, labels)
         case Report() as report if store.sites.add_report(site.number, report, wall):

@@ -10,18 +10,18 @@ import msgspec
 from siftline_central import config
 from siftline_central.brokers.embedded import free_port
 from siftline_central.config import NEVER, ProjectSettings
-from siftline_central.jobs import TrainJob
+from siftline_central.jobs import plan_job
 from siftline_central.service import serve
 from siftline_central.store import database
 from siftline_central.store.commands import AddSite, Command, Outcome
 from siftline_central.store.database import Identity, Store
-from siftline_central.store.history import JobRecord, Release
+from siftline_central.store.history import Issue, JobRecord, Release
 from siftline_central.store.samples import INITIAL
 from siftline_central.store.sites import Site
 from siftline_common.config import load_settings, render_settings
 from siftline_common.database import FolderInUseError, own_folder, write_private
 from siftline_common.errors import InputError, SiftlineError
-from siftline_common.protocol.invite import Invite
+from siftline_common.protocol.invite import FirstModel, Invite
 from siftline_common.protocol.parcels import Sample
 from siftline_common.protocol.sealing import KEY_BYTES, public_key_of
 from siftline_common.samples.readers import Dataset
@@ -47,7 +47,7 @@ def create_project(folder: Path, data: Dataset, settings: ProjectSettings, wall:
     draft = folder / f"{database.FILE}.draft"
     identity = Identity(secrets.token_hex(3), secrets.token_bytes(KEY_BYTES), data.layout)
     samples = (
-        Sample(i, row.tobytes(), label, 0, None)
+        Sample(i, row.tobytes(), label)
         for i, (row, label) in enumerate(zip(data.inputs, data.labels, strict=True))
     )
     with own_folder(folder):
@@ -56,11 +56,9 @@ def create_project(folder: Path, data: Dataset, settings: ProjectSettings, wall:
             _discard(draft)
             with closing(Store(draft, identity)) as store, store.transaction:
                 store.samples.add(INITIAL, 0, samples, wall)
-                trained = run_job(
-                    store, TrainJob(1, None, settings.training, settings.retraining.seed)
-                )
-                store.history.add_release(trained)
-                store.history.add_job(JobRecord(wall, store.samples.labels_taken(), 1))
+                trained = run_job(store, plan_job(settings, number=1))
+                store.history.add_release(trained, Issue(wall, 0))
+                store.history.add_job(JobRecord(wall, store.samples.labels_taken(), release=1))
             # Private, because the broker's URL may hold a password.
             write_private(folder / config.FILE, render_settings(settings).encode())
             draft.rename(folder / database.FILE)
@@ -134,12 +132,17 @@ def invite_for(
     )
 
 
-def invite_site(folder: Path, name: str, broker: str = "") -> Invite:
+def invite_site(folder: Path, name: str, broker: str = "", *, with_model: bool = False) -> Invite:
     """Add a site if it is new. Inviting one again gives the same key."""
     run_command(folder, new_site(name))
     with open_store(folder) as store:
         site = next(site for site in store.sites.all() if site.name == name)
-        return invite_for(site, store.identity, read_settings(folder), broker)
+        invite = invite_for(site, store.identity, read_settings(folder), broker)
+        if not with_model:
+            return invite
+        offer = store.history.latest().offer
+        model = FirstModel(offer.digest, store.history.patch(offer.packages[0].tag))
+        return msgspec.structs.replace(invite, model=model)
 
 
 def _discard(draft: Path) -> None:

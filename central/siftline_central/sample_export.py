@@ -13,9 +13,10 @@ from siftline_central.store.database import Store
 from siftline_common.errors import InputError
 from siftline_common.samples.folders import UNLABELLED_FOLDER
 from siftline_common.schema import Array, Column, Images, Table, from_bytes
+from siftline_common.site_settings import LOSSLESS
 from siftline_common.spreadsheets import text_cell
 
-Row = tuple[int, str, str, Array]  # position, site, label, sample
+Row = tuple[int, str, str, Array, str]  # position, site, label, sample, fidelity
 
 
 def export_samples(store: Store, path: Path) -> int:
@@ -37,13 +38,21 @@ def _rows(store: Store) -> Iterator[Row]:
     names = {site.number: site.name for site in store.sites.all()}
     for stored in store.samples.after():
         sample = from_bytes(store.identity.layout, stored.sample.raw)[0]
-        yield stored.position, names.get(stored.site, "initial"), stored.sample.label or "", sample
+        yield (
+            stored.position,
+            names.get(stored.site, "initial"),
+            stored.sample.label or "",
+            sample,
+            stored.sample.fidelity,
+        )
 
 
 def _write_arrays(rows: list[Row], path: Path) -> int:
-    _, sites, labels, samples = zip(*rows, strict=True)
+    _, sites, labels, samples, fidelities = zip(*rows, strict=True)
     with path.open("wb") as file:
-        np.savez_compressed(file, x_train=np.stack(samples), y_train=labels, site_train=sites)
+        np.savez_compressed(
+            file, x_train=np.stack(samples), y_train=labels, site_train=sites, fidelity=fidelities
+        )
     return len(rows)
 
 
@@ -56,7 +65,7 @@ def _write_table(rows: Iterator[Row], layout: Table, path: Path) -> int:
     with path.open("w", encoding="utf-8-sig", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(map(text_cell, [*header, site_column]))
-        for _, site, label, sample in rows:
+        for _, site, label, sample, _ in rows:
             cells = map(_cell, layout.columns, sample)
             writer.writerow([*cells, text_cell(label), text_cell(site)])
             count += 1
@@ -73,11 +82,12 @@ def _cell(column: Column, value: np.float32) -> str:
 
 def _write_folders(rows: Iterator[Row], path: Path) -> int:
     count = 0
-    for position, _, label, sample in rows:
+    for position, _, label, sample, fidelity in rows:
         folder = path / (_file_name(label) or UNLABELLED_FOLDER)
         folder.mkdir(parents=True, exist_ok=True)
         pixels = sample[..., 0] if sample.shape[2:] == (1,) else sample
-        Image.fromarray(pixels).save(folder / f"{position:08}.png")
+        note = "" if fidelity == LOSSLESS else f" ({fidelity})"
+        Image.fromarray(pixels).save(folder / f"{position:08}{note}.png")
         count += 1
     return count
 

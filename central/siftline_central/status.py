@@ -27,7 +27,8 @@ def read_status(folder: Path) -> dict[str, Any]:
             "running": running,
             "training": store.history.training() if running else None,
             "release": release.number,
-            "release_bytes": release.offer.size_bytes,
+            "release_bytes": release.size_bytes,
+            "fidelity": release.fidelity,
             "classes": release.classes,
             "summary": describe_release(release),
             "audit_accuracy": release.audit_accuracy,
@@ -35,6 +36,7 @@ def read_status(folder: Path) -> dict[str, Any]:
             "labelled_samples": labelled,
             "audit_samples": audits,
             "new_labels": store.samples.labels_taken() - job.labels_taken,
+            "release_waits": job.waits or None,
             "training_failure": job.failure or None,
             "sites": {site.name: _site_status(site) for site in store.sites.all()},
         }
@@ -45,7 +47,8 @@ def read_status(folder: Path) -> dict[str, Any]:
 def describe_release(release: Release) -> str:
     text = (
         f"Release {release.number}: trained on {release.training_samples:,} samples in "
-        f"{format_duration(release.train_seconds)}, {len(release.classes)} classes"
+        f"{format_duration(release.train_seconds)}, {len(release.classes)} classes, "
+        f"{format_size(release.size_bytes)} a site"
     )
     if release.audit_accuracy is not None:
         text += f", {release.audit_accuracy:.1%} on {release.audit_samples:,} audit samples"
@@ -60,7 +63,10 @@ def print_status(status: dict[str, Any]) -> None:
         status["summary"],
         f"Store: {status['samples']:,} samples, {status['labelled_samples']:,} labelled, "
         f"{status['audit_samples']:,} audit; {status['new_labels']:,} labels are new",
+        f"Fidelity at sites that are short of bytes: {status['fidelity']}",
     ]
+    if status["release_waits"]:
+        lines.append(f"The next release waits: {status['release_waits']}")
     if status["training_failure"]:
         lines.append(f"The last retrain failed: {status['training_failure']}")
     console.print("\n".join(lines), soft_wrap=True)

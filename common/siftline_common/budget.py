@@ -1,40 +1,24 @@
-"""The hard byte budget.
+"""The token bucket: over any interval, its owner spends at most rate × length + capacity."""
 
-The promise: over any interval, a site sends at most rate × length + burst. Two kinds of packet
-leave at moments that the MQTT client chooses, so the bucket sets their bytes aside beforehand:
-
-- pings, at most one each keepalive, come off the rate;
-- one handshake, ping and disconnect, which may leave later than they were paid for, come off the
-  burst.
-"""
-
-from siftline_common.protocol.framing import KEEPALIVE_S, PING_BYTES
-
-RESERVE_BYTES = 500  # samples leave this much in the bucket for control traffic
+RESERVE_BYTES = 500  # samples leave this much of the uplink's bucket for control traffic
 MIN_BURST_BYTES = 2000
 MIN_RATE_BYTES_PER_S = 2000 / 86_400
 _ROUNDING_BYTES = 1e-3
+_SHORTEST_WAIT_S = 1e-3  # at a vast rate, the exact moment could round to now
 
 
 class TokenBucket:
     """Time must be monotonic. The owner stores `tokens`, so time spent switched off earns nothing.
 
-    >>> bucket = TokenBucket(rate_bytes_per_s=10, burst_bytes=2000, tokens=100, now=0)
-    >>> bucket.affords(150), round(bucket.affordable_at(150))
-    (False, 5)
+    >>> bucket = TokenBucket(rate_bytes_per_s=10, capacity=2000, tokens=100, now=0)
+    >>> bucket.wait_s(100), bucket.wait_s(150)
+    (0, 5.0)
     """
 
-    def __init__(
-        self,
-        rate_bytes_per_s: float,
-        burst_bytes: float,
-        tokens: float,
-        now: float,
-        handshake_bytes: int = 0,
-    ) -> None:
-        self.rate_bytes_per_s = rate_bytes_per_s - PING_BYTES / KEEPALIVE_S
-        self.capacity = burst_bytes - handshake_bytes - PING_BYTES
-        self.tokens = min(tokens, self.capacity)
+    def __init__(self, rate_bytes_per_s: float, capacity: float, tokens: float, now: float) -> None:
+        self.rate_bytes_per_s = rate_bytes_per_s
+        self.capacity = capacity
+        self.tokens = min(tokens, capacity)
         self._now = now
 
     def advance(self, now: float) -> None:
@@ -42,11 +26,10 @@ class TokenBucket:
         self.tokens = min(self.tokens + earned, self.capacity)
         self._now = now
 
-    def affords(self, size_bytes: float) -> bool:
-        return self.tokens + _ROUNDING_BYTES >= size_bytes
+    def wait_s(self, size_bytes: float) -> float:
+        if self.tokens + _ROUNDING_BYTES >= size_bytes:
+            return 0
+        return max((size_bytes - self.tokens) / self.rate_bytes_per_s, _SHORTEST_WAIT_S)
 
-    def affordable_at(self, size_bytes: float) -> float:
-        return self._now + max(0.0, size_bytes - self.tokens) / self.rate_bytes_per_s
-
-    def spend(self, size_bytes: int) -> None:
+    def spend(self, size_bytes: float) -> None:
         self.tokens -= size_bytes

@@ -26,11 +26,11 @@ _LOW = 1 << 24  # the state stays from here to 256 times this
 
 
 def _bounds(counts: Array) -> Array:
-    """For each row of counts, where each symbol's slots begin, and the end. None gets no slot."""
+    """For each row, where each symbol's slots begin, and the end. Each gets one at least."""
     running = np.zeros((len(counts), counts.shape[1] + 1), np.int64)
     np.cumsum(counts, axis=1, out=running[:, 1:])
     spare = _TOTAL - counts.shape[1]
-    return running * spare // running[:, -1:] + np.arange(running.shape[1])
+    return np.asarray(running * spare // running[:, -1:] + np.arange(running.shape[1]))
 
 
 class Encoder:

@@ -1,13 +1,21 @@
 """What the coordinator tells every site about sending."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
+from siftline_common import wire
 from siftline_common.budget import MIN_BURST_BYTES, MIN_RATE_BYTES_PER_S
 from siftline_common.config import about, check_quantity, suggest
 from siftline_common.errors import InputError
-from siftline_common.units import format_rate, format_size, parse_duration, parse_rate, parse_size
+from siftline_common.units import (
+    format_rate,
+    format_size,
+    parse_allowance,
+    parse_duration,
+    parse_rate,
+    parse_size,
+)
 
 SELECTORS = (
     "auto",
@@ -21,8 +29,10 @@ SELECTORS = (
     "boundary",
 )
 UNLIMITED = "unlimited"
+LOSSLESS = "lossless"
 _PLENTY = 10**12  # finite, so that the bucket's arithmetic needs no special case
 _WORTHWHILE_PARCEL_BYTES = 1000
+_LEAST_DOWNLINK_BURST_BYTES = 100_000  # a first release, and more than a chunk
 
 
 class SiteSettings(msgspec.Struct, frozen=True):
@@ -31,6 +41,22 @@ class SiteSettings(msgspec.Struct, frozen=True):
     ] = "10MB/day"
     burst: Annotated[
         str, about('How much unused budget a site may save up. "auto" is an hour\'s, 2kB at least.')
+    ] = "auto"
+    downlink: Annotated[
+        str,
+        about('The most that each site spends on releases, or "unlimited". It saves up a day\'s.'),
+    ] = "10MB/day"
+    data_cap: Annotated[
+        str,
+        about(
+            'A metered plan, such as "500MB/month": both directions, with TCP and TLS estimated.'
+        ),
+    ] = UNLIMITED
+    fidelity: Annotated[
+        Literal["auto", "lossless"],
+        about(
+            '"auto" lets a site that is short of bytes send coarser samples; "lossless" never does.'
+        ),
     ] = "auto"
     share: Annotated[
         float, about("The largest fraction of its samples that a site sends.", ge=0, le=1)
@@ -61,6 +87,16 @@ class SiteSettings(msgspec.Struct, frozen=True):
         check_quantity(self, "burst", parse_size, "auto")
         check_quantity(self, "linger", parse_duration, "auto")
         check_quantity(self, "report_every", parse_duration)
+        check_quantity(self, "downlink", parse_rate, UNLIMITED)
+        check_quantity(self, "data_cap", parse_rate, UNLIMITED)
+        if self.downlink_bytes_per_s < MIN_RATE_BYTES_PER_S:
+            raise InputError(f"downlink: give at least {format_rate(MIN_RATE_BYTES_PER_S)}")
+        cap_bytes, period_s = self.data_cap_terms
+        if cap_bytes < (least := wire.least_cap_bytes(period_s)):
+            raise InputError(
+                f"a data cap of {self.data_cap} cannot keep a site connected; "
+                f"give more than {format_size(least)} for that period"
+            )
         if self.selector not in SELECTORS:
             raise InputError(
                 f"unknown selector {self.selector!r}; {suggest(self.selector, SELECTORS)} "
@@ -86,6 +122,19 @@ class SiteSettings(msgspec.Struct, frozen=True):
         if self.burst != "auto":
             return parse_size(self.burst)
         return round(min(max(self.rate_bytes_per_s * 3600, MIN_BURST_BYTES), _PLENTY))
+
+    @property
+    def downlink_bytes_per_s(self) -> float:
+        return _PLENTY if self.downlink == UNLIMITED else parse_rate(self.downlink)
+
+    @property
+    def downlink_burst_bytes(self) -> float:
+        return min(max(self.downlink_bytes_per_s * 86_400, _LEAST_DOWNLINK_BURST_BYTES), _PLENTY)
+
+    @property
+    def data_cap_terms(self) -> tuple[float, float]:
+        """Bytes, and the seconds that they are for."""
+        return (_PLENTY, 1) if self.data_cap == UNLIMITED else parse_allowance(self.data_cap)
 
     @property
     def linger_s(self) -> float:

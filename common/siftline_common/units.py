@@ -70,11 +70,17 @@ def parse_rate(text: str) -> float:
     >>> parse_rate("64kbit/s"), parse_rate("6kB/10min")
     (8000.0, 10.0)
     """
+    size, seconds = parse_allowance(text)
+    return size / seconds
+
+
+def parse_allowance(text: str) -> tuple[float, float]:
+    """A rate as it was written: bytes, and the seconds that they are for."""
     amount, _, period = text.partition("/")
     size, seconds = _quantity(amount, _BYTES), _quantity(period, _SECONDS, bare_unit=True)
     if size is None or not seconds:
         raise InputError(f"{text!r} is not a rate; write one such as 50MB/day or 64kbit/s")
-    return size / seconds
+    return size, seconds
 
 
 def format_size(size_bytes: float) -> str:

@@ -45,13 +45,16 @@ class Auditor:
             self._spool.thin_audits(self._rng)
             self._state.audit_level = min(self._state.audit_level + 1, _MAX_LEVEL)
 
-    def due(self, places: int) -> list[Sample]:
-        """The audit samples for a parcel of `places`: their share, and any that nothing wants."""
-        earned = int(self._state.audit_credit + self._share * places)
+    def due(self, places: int, places_each: float) -> list[Sample]:
+        """The audit samples for a parcel of `places`: their share, and any that nothing wants.
+
+        An audit sample takes the bytes of `places_each` selected ones.
+        """
+        earned = int((self._state.audit_credit + self._share * places) / places_each)
         return self._spool.oldest_audits(min(places, max(earned, places - self._spool.ranked)))
 
-    def note_sent(self, audits: int, places: int) -> None:
-        credit = self._state.audit_credit + self._share * places - audits
-        self._state.audit_credit = min(max(credit, 0), 1)
-        if not self._spool.audits and (credit >= 1 or not self._spool.ranked):
+    def note_sent(self, audits: int, places: int, places_each: float) -> None:
+        credit = self._state.audit_credit + self._share * places - audits * places_each
+        self._state.audit_credit = min(max(credit, 0), places_each)
+        if not self._spool.audits and (credit >= places_each or not self._spool.ranked):
             self._state.audit_level = max(self._state.audit_level - 1, 0)

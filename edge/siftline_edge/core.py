@@ -161,7 +161,7 @@ class AgentCore:
                 log.warning("ignored: %s", error)
             self.state.note_problem("message", str(error))
             self.state.counters.bad_messages += 1
-        self.state.counters.count_downlink(kind, publish_bytes(event.topic, len(event.payload)))
+        self._sender.note_received(kind, publish_bytes(event.topic, len(event.payload)))
         if before != (self.model, self.state.problems.get("release")):
             self._sender.check_in_soon()
         self._keep_scores_current()

@@ -5,7 +5,6 @@ large one resumes where it stopped, also after a restart.
 """
 
 import enum
-import hashlib
 import logging
 import sqlite3
 from collections.abc import Sequence
@@ -34,7 +33,7 @@ class Outgoing:
     tag: bytes
     kind: Kind
     items: int
-    audit_part: float  # of its items
+    audit_part: float  # of its bytes
     held: int  # bytes that the coordinator has
     content: bytes
 
@@ -52,7 +51,7 @@ class Outbox:
         return [parcel for parcel in self._parcels.values() if parcel.kind is kind]
 
     def add(self, kind: Kind, content: bytes, items: int, audit_part: float = 0) -> Outgoing:
-        tag = tag_of(hashlib.sha256(content).digest())
+        tag = tag_of(content)
         self._database.execute(
             "INSERT INTO parcels VALUES (NULL, ?, ?, ?, ?, 0, ?)",
             [tag, kind.value, items, audit_part, content],
@@ -61,10 +60,13 @@ class Outbox:
         return self._parcels[tag]
 
     def add_samples(
-        self, content: bytes, samples: Sequence[Sample], names: Sequence[str | None]
+        self,
+        content: bytes,
+        samples: Sequence[Sample],
+        names: Sequence[str | None],
+        audit_part: float,
     ) -> Outgoing:
-        audits = sum(sample.audit_level is not None for sample in samples)
-        parcel = self.add(Kind.SAMPLES, content, len(samples), audits / len(samples))
+        parcel = self.add(Kind.SAMPLES, content, len(samples), audit_part)
         # While a sample's block is in the label window, a label may come and must find it here.
         self._database.executemany(
             "REPLACE INTO sent (id, name, label, parcel, block) VALUES (:id, :name, :label, :tag, "

@@ -1,13 +1,16 @@
 """Packing the best of the spool into a parcel of a given size."""
 
-from siftline_common.protocol.parcels import MAX_SAMPLES, Samples, encode_parcel
+from siftline_common.protocol.parcels import MAX_SAMPLES, Coded, Samples, encode_parcel
 from siftline_common.release.runtime import Model
-from siftline_common.samples.codec import MAX_BATCH_BYTES
+from siftline_common.samples.codec import largest_batch
 from siftline_common.schema import sample_bytes
+from siftline_common.site_settings import LOSSLESS
 from siftline_edge.audit import Auditor
 from siftline_edge.outbox import Outbox, Outgoing
 from siftline_edge.spool import Spool
 from siftline_edge.state import SiteState
+
+_TRIAL_SAMPLES = 16
 
 
 class Packer:
@@ -16,31 +19,56 @@ class Packer:
         self._spool = spool
         self._auditor = auditor
         self._outbox = outbox
-        self._bytes_each = 0.0
+        self._bytes_each: dict[str, float] = {}
 
     @property
     def ready(self) -> int:
         """How many samples wait that the share allows."""
         return min(len(self._spool), int(self._state.share_credit + 1e-6))
 
-    def bytes_each(self, model: Model) -> float:
-        """What a sample took in the last parcel."""
-        return self._bytes_each or sample_bytes(model.schema.layout)
+    def fidelity(self, model: Model, affordable_bytes: float) -> str:
+        """Lossless while all that waits is affordable so, and else the coordinator's choice."""
+        self._state.short_of_bytes = self.ready * self.bytes_each(model) > affordable_bytes
+        if not (self._state.short_of_bytes and self._state.desired):
+            return LOSSLESS
+        chosen = self._state.desired.fidelity
+        return chosen if largest_batch(model.schema.layout, chosen) else LOSSLESS
 
-    def pack(self, model: Model, room_bytes: float) -> Outgoing:
+    def bytes_each(self, model: Model, fidelity: str = LOSSLESS) -> float:
+        """What a sample took in the last parcel at this fidelity, or at first in a trial."""
+        if fidelity not in self._bytes_each:
+            layout = model.schema.layout
+            count = min(_TRIAL_SAMPLES, largest_batch(layout, fidelity))
+            samples = self._spool.best(count)
+            if not samples:
+                return sample_bytes(layout)
+            self._bytes_each[fidelity] = Coded.pack(samples, layout, fidelity).size_bytes / len(
+                samples
+            )
+        return self._bytes_each[fidelity]
+
+    def pack(self, model: Model, room_bytes: float, fidelity: str) -> Outgoing:
         """As many samples as fit `room_bytes`, and at least one."""
         layout = model.schema.layout
-        most = min(self.ready, MAX_SAMPLES, MAX_BATCH_BYTES // sample_bytes(layout))
-        count = max(1, min(most, int(room_bytes / self.bytes_each(model))))
+        each = self.bytes_each(model, fidelity)
+        audit_places = max(1, self.bytes_each(model) / each)  # audit samples are always lossless
+        most = min(self.ready, MAX_SAMPLES, largest_batch(layout, fidelity))
+        count = max(1, min(most, int(room_bytes / each)))
         while True:
-            audits = self._auditor.due(count)
-            samples = audits + self._spool.best(count - len(audits))
-            content = encode_parcel(Samples.pack(samples, layout, model.number))
+            audits = self._auditor.due(count, audit_places)
+            selected = self._spool.best(count - len(audits))
+            parts = [(audits, LOSSLESS), (selected, fidelity)]
+            if fidelity == LOSSLESS:
+                parts = [(audits + selected, LOSSLESS)]
+            batches = [Coded.pack(samples, layout, name) for samples, name in parts if samples]
+            content = encode_parcel(Samples(model.number, batches))
             if len(content) <= room_bytes or count == 1:
                 break
             count = max(1, int(count * room_bytes / len(content)))
-        self._bytes_each = len(content) / count
+        if selected:
+            self._bytes_each[fidelity] = batches[-1].size_bytes / batches[-1].count
         self._state.share_credit -= count
-        names = self._spool.remove(samples)
-        self._auditor.note_sent(len(audits), count)
-        return self._outbox.add_samples(content, samples, names)
+        names = self._spool.remove(audits + selected)
+        self._auditor.note_sent(len(audits), count, audit_places)
+        audit_part = len(audits) * audit_places / (len(audits) * audit_places + len(selected))
+        return self._outbox.add_samples(content, audits + selected, names, audit_part)

@@ -31,6 +31,7 @@ from siftline_edge.window import LabelWindow, Waiting
 
 log = logging.getLogger(__name__)
 _PAGE_BYTES = 4_000_000
+_EDGE = 16  # grey levels between neighbours
 _NAMED = ("marks", "spool", "sent")  # the tables that hold callers' ids
 
 
@@ -53,6 +54,7 @@ class Selection:
         self._spool = spool
         self._auditor = auditor
         self._outbox = outbox
+        self._edges, self._costed = 0.0, 0
         self._window = LabelWindow(database, state.counters, settings.label_window_bytes)
 
     @property
@@ -97,12 +99,11 @@ class Selection:
                 seen.first_id + i,
                 seen.inputs[i].tobytes(),
                 seen.labels[i],
-                float(scores[i]),
                 level if drawn[i] else None,
             )
             for i in rows
         ]
-        self._spool.add(samples, [seen.names[i] for i in rows])
+        self._spool.add(samples, scores[rows], [seen.names[i] for i in rows])
         self._auditor.bound_queue()
 
     def label(self, labels: Sequence[tuple[str, str]], model: Model) -> list[bool]:
@@ -145,7 +146,7 @@ class Selection:
             if not found and (sample := self._spool.get(id_)):
                 spooled[id_], found = dataclasses.replace(sample, label=label), True
             if not found and waiting:
-                candidates[id_], found = (Sample(id_, waiting.raw, label, 0, None), name), True
+                candidates[id_], found = (Sample(id_, waiting.raw, label), name), True
             known.append(found)
 
         for release, pairs in firsts.items():
@@ -159,8 +160,7 @@ class Selection:
             scores = self._revisit([sample for sample, _ in offered], model)
             rows = self._spool.worth_keeping(scores).tolist()
             self._spool.add(
-                [dataclasses.replace(offered[i][0], score=float(scores[i])) for i in rows],
-                [offered[i][1] for i in rows],
+                [offered[i][0] for i in rows], scores[rows], [offered[i][1] for i in rows]
             )
         return known
 
@@ -183,6 +183,8 @@ class Selection:
         )
 
     def _score(self, batch: Batch) -> Array:
+        if self._state.short_of_bytes:
+            batch = dataclasses.replace(batch, costs=self._costs(batch.inputs))
         batch.inputs.flags.writeable = False  # a selector must not alter what is sent
         try:
             scores = np.asarray(self.selector.score(batch), np.float64)
@@ -197,6 +199,16 @@ class Selection:
             return self._built_in("auto").score(batch)
         self._state.note_problem("selector", "")
         return scores
+
+    def _costs(self, inputs: Array) -> Array:
+        """Relative sizes on the link. Images cost by how busy they are, and numbers all alike."""
+        if inputs.dtype != np.uint8:
+            return np.ones(len(inputs))
+        rows = inputs[:, ::2].astype(np.int16)
+        edges = (np.abs(np.diff(rows, axis=2)) > _EDGE).reshape(len(inputs), -1).sum(axis=1) + 1.0
+        self._edges += edges.sum()
+        self._costed += len(inputs)
+        return np.asarray((1 + edges * self._costed / self._edges) / 2)
 
     def _tally(self, tally: Tally) -> None:
         earlier = self._state.tallies.get(tally.release)

@@ -14,7 +14,7 @@ from siftline_common.protocol.parcels import Sample
 from siftline_common.schema import Array
 from siftline_edge.state import Counters
 
-_SAMPLE = "id, raw, label, coalesce(score, 0), audit_level"
+_SAMPLE = "id, raw, label, audit_level"
 _RANKED = "FROM spool WHERE audit_level IS NULL"
 _BEST_FIRST = "ORDER BY score DESC, id"
 _WORST_FIRST = "ORDER BY score, id DESC"
@@ -45,12 +45,12 @@ class Spool:
             rows = np.sort(rows[np.argsort(-scores[rows], kind="stable")[: int(self.capacity)]])
         return rows
 
-    def add(self, samples: Sequence[Sample], names: Sequence[str | None]) -> None:
+    def add(self, samples: Sequence[Sample], scores: Array, names: Sequence[str | None]) -> None:
         self._database.executemany(
             "INSERT INTO spool VALUES (?, ?, ?, ?, ?, ?)",
             (
-                (s.id, name, s.label, s.score, s.audit_level, s.raw)
-                for s, name in zip(samples, names, strict=True)
+                (s.id, name, s.label, score, s.audit_level, s.raw)
+                for s, score, name in zip(samples, scores.tolist(), names, strict=True)
             ),
         )
         audits = sum(sample.audit_level is not None for sample in samples)

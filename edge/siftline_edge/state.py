@@ -1,15 +1,17 @@
 """A site's database, and the small state that is saved with every change to it."""
 
+import math
 import sqlite3
 from pathlib import Path
 
 import msgspec
 
 from siftline_common.database import open_database
-from siftline_common.errors import InputError
-from siftline_common.protocol.invite import Invite
+from siftline_common.errors import InputError, ProtocolError
+from siftline_common.protocol.invite import FirstModel, Invite
 from siftline_common.protocol.messages import Desired
 from siftline_common.protocol.parcels import Tally
+from siftline_common.release.patch import apply_patch
 from siftline_common.site_settings import SiteSettings
 
 FILE = "agent.db"
@@ -87,7 +89,11 @@ class Counters(msgspec.Struct):
 
 class SiteState(msgspec.Struct):
     invite: Invite
-    tokens: float
+    tokens: float = math.inf  # the balances of `allowance`, which start full
+    release_tokens: float = math.inf
+    cap_tokens: float = math.inf
+    short_of_bytes: bool = False
+    package: bytes = b""  # the tag of the one whose chunks are stored
     counters: Counters = msgspec.field(default_factory=Counters)
     desired: Desired | None = None
     desired_tag: bytes = b""
@@ -124,19 +130,30 @@ def open_site(folder: Path, invite: Invite | None, *, durable: bool = True) -> s
             if state is None:
                 raise not_enrolled(folder)
             return database
-        state = state or SiteState(invite, tokens=invite.settings.burst_bytes)
+        state = state or SiteState(invite)
         if (state.invite.project, state.invite.address) != (invite.project, invite.address):
             raise InputError(
                 f"{folder} is enrolled as {state.invite.site!r}, and this invite is for another "
                 "site or project; give it a folder of its own"
             )
-        state.invite = invite
+        state.invite = msgspec.structs.replace(invite, model=None)
         with database:
+            if invite.model and state.release is None:
+                _store_first_model(database, invite.model)
             save_state(database, state)
     except BaseException:
         database.close()
         raise
     return database
+
+
+def _store_first_model(database: sqlite3.Connection, model: FirstModel) -> None:
+    """The core verifies it at its start, as it does any stored model."""
+    try:
+        onnx = apply_patch(b"", model.patch)
+    except ProtocolError as error:
+        raise InputError(f"the model in the invite is damaged: {error}") from error
+    database.execute("REPLACE INTO models VALUES (NULL, ?, ?)", [model.digest, onnx])
 
 
 def not_enrolled(folder: Path) -> InputError:

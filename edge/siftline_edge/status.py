@@ -21,6 +21,7 @@ def read_status(folder: Path) -> dict[str, Any]:
         "release": state.release,
         "desired_release": state.desired and state.desired.release.number,
         "budget": state.settings.describe_budget(),
+        "short_of_bytes": state.short_of_bytes,
         "waiting": state.waiting,
         **msgspec.structs.asdict(state.counters),
         "uplink_bytes": state.counters.uplink_bytes,

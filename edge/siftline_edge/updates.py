@@ -1,6 +1,5 @@
 """From a signed desired state to a verified model that serves."""
 
-import hashlib
 import logging
 import sqlite3
 
@@ -11,13 +10,14 @@ from siftline_common.protocol.messages import (
     Chunk,
     Fetch,
     Offer,
+    Package,
     Signed,
     tag_of,
 )
 from siftline_common.protocol.sealing import verify
-from siftline_common.release.manifest import MAX_MODEL_BYTES, digest_of
+from siftline_common.release.manifest import digest_of
+from siftline_common.release.patch import apply_patch
 from siftline_common.release.runtime import Model, ModelLoader
-from siftline_common.samples.codec import decompress
 from siftline_edge.state import SiteState
 
 log = logging.getLogger(__name__)
@@ -53,47 +53,63 @@ class Updates:
         if desired.settings.share != self._state.settings.share:
             self._state.share_credit = 0  # it was earned under the old share
         self._state.desired = desired
-        self._state.desired_tag = tag_of(hashlib.sha256(signed.desired).digest())
+        self._state.desired_tag = tag_of(signed.desired)
         if not earlier or earlier.release != desired.release:
             self._failures = 0
-            self._discard_chunks()
             self._state.note_problem("release", "")
             if self._wanted:
                 self._recall(desired.release.digest)
         return True
 
-    def fetch(self) -> Fetch | None:
-        """A request for the next chunks that are missing."""
-        offer = self._wanted
-        if offer is None:
+    def fetch(self, most_chunks: int = 1) -> tuple[Fetch, int] | None:
+        """A request for the next chunks that are missing, and their size."""
+        package = self._package()
+        if package is None:
             return None
-        missing = [i for i in range(_chunk_count(offer)) if i not in self._held]
-        return Fetch(tag_of(offer.digest), missing[:CHUNKS_PER_FETCH])
+        missing = [i for i in range(_chunk_count(package)) if i not in self._held]
+        chunks = missing[: min(most_chunks, CHUNKS_PER_FETCH)]
+        size_bytes = sum(min(CHUNK_BYTES, package.size_bytes - i * CHUNK_BYTES) for i in chunks)
+        return Fetch(package.tag, chunks), size_bytes
 
     def awaits(self, fetch: Fetch) -> bool:
-        offer = self._wanted
-        return bool(
-            offer and fetch.release == tag_of(offer.digest) and set(fetch.chunks) - self._held
-        )
+        package = self._package()
+        return bool(package and fetch.package == package.tag and set(fetch.chunks) - self._held)
 
     def take(self, chunk: Chunk) -> None:
-        offer = self._wanted
-        if not offer or chunk.release != tag_of(offer.digest) or chunk.index >= _chunk_count(offer):
+        offer, package = self._wanted, self._package()
+        if (
+            not (offer and package)
+            or chunk.package != package.tag
+            or chunk.index >= _chunk_count(package)
+        ):
             return
         self._database.execute("REPLACE INTO chunks VALUES (?, ?)", [chunk.index, chunk.data])
         self._held.add(chunk.index)
-        if len(self._held) < _chunk_count(offer):
+        if len(self._held) < _chunk_count(package):
             return
         rows = self._database.execute("SELECT data FROM chunks ORDER BY position")
-        packed = b"".join(row[0] for row in rows)
+        patch = b"".join(row[0] for row in rows)
         self._discard_chunks()
+        base = self._stored(self.model.digest) if package.base and self.model else None
         try:
-            self._swap(decompress(packed, MAX_MODEL_BYTES), offer.digest)
+            self._swap(apply_patch(base or b"", patch), offer.digest)
         except (ProtocolError, ReleaseError) as error:
             self._failures += 1
             problem = f"release {offer.number} was refused: {error}"
             log.error(problem)
             self._state.note_problem("release", problem)
+
+    def _package(self) -> Package | None:
+        """What to download: a patch on the serving model, or after a failure the whole model."""
+        if (offer := self._wanted) is None:
+            return None
+        package = offer.package_for(
+            self.model.digest if self.model and not self._failures else None
+        )
+        if package.tag != self._state.package:
+            self._state.package = package.tag
+            self._discard_chunks()
+        return package
 
     @property
     def _wanted(self) -> Offer | None:
@@ -106,15 +122,17 @@ class Updates:
 
     def _recall(self, digest: bytes) -> None:
         """Serve a model that is kept here, if there is one with this hash and it is intact."""
-        row = self._database.execute(
-            "SELECT onnx FROM models WHERE digest = ?", [digest]
-        ).fetchone()
         try:
-            if row:
-                self._swap(row[0], digest)
+            if onnx := self._stored(digest):
+                self._swap(onnx, digest)
         except ReleaseError as error:
             log.error("a stored model is damaged, and is dropped: %s", error)
             self._database.execute("DELETE FROM models WHERE digest = ?", [digest])
+
+    def _stored(self, digest: bytes) -> bytes | None:
+        query = "SELECT onnx FROM models WHERE digest = ?"
+        row = self._database.execute(query, [digest]).fetchone()
+        return row[0] if row else None
 
     def _swap(self, onnx: bytes, digest: bytes) -> None:
         if digest_of(onnx) != digest:
@@ -139,5 +157,5 @@ class Updates:
         self._held.clear()
 
 
-def _chunk_count(offer: Offer) -> int:
-    return -(-offer.size_bytes // CHUNK_BYTES)
+def _chunk_count(package: Package) -> int:
+    return -(-package.size_bytes // CHUNK_BYTES)

@@ -1,6 +1,6 @@
 """What leaves a site, and when.
 
-Every packet is paid for from the token bucket before it leaves. They go in this order, and one that
+Every packet is paid for from the allowance before it leaves. They go in this order, and one that
 waits for tokens holds back those after it: connect, check-in, fetch, report, labels, samples.
 
 Nothing large is repeated on a timer. When an answer is overdue, the site sends a check-in and
@@ -12,11 +12,8 @@ a few small check-ins, and a silent coordinator is sent no samples.
 import math
 import random
 
-from siftline_common.budget import RESERVE_BYTES, TokenBucket
+from siftline_common.budget import RESERVE_BYTES
 from siftline_common.protocol.framing import (
-    DISCONNECT_BYTES,
-    MAX_PACKET_BYTES,
-    PING_BYTES,
     publish_bytes,
 )
 from siftline_common.protocol.messages import (
@@ -40,23 +37,22 @@ from siftline_common.transport import (
     Publish,
     backoff_s,
 )
+from siftline_edge.allowance import LIMIT_REACHED, Allowance, Cost
 from siftline_edge.outbox import Kind, Outbox, Outgoing
 from siftline_edge.packer import Packer
 from siftline_edge.state import SiteState
 from siftline_edge.updates import Updates
 
 PARCELS_IN_FLIGHT = 4
-LIMIT_REACHED = "the site has used up its uplink_limit"
-_LIMIT_NEAR = "the site is near its uplink_limit, and sends only control traffic"
 _PATIENCE_S = 10.0
 _HEARTBEAT_S = 3600.0
 _FIRST_REPORT_S = 5.0
 _RECONNECT_S = 120.0
+_FORESIGHT_S = 3600.0  # samples stay lossless if this much of the budget would clear them
 _FULL_PARCEL_BYTES = 8000  # this much gains little by waiting for more
 _PIECE_HEADER_BYTES = 44  # the most that fields, seal and MQTT's length add to a piece's data
 _CHECK_IN_BYTES, _CHECK_IN_PART = 80, 0.02  # a typical size, and the part of the budget it may take
 _REPORT_PART = 0.05
-_PARTING_BYTES = PING_BYTES + DISCONNECT_BYTES
 
 
 class Sender:
@@ -81,7 +77,7 @@ class Sender:
         self._now = self.wake_at = now
         self._actions: list[LinkAction] = []
         self._dialer = Dialer(now, rng, _RECONNECT_S)
-        self._handshake_bytes = state.invite.endpoint.handshake_bytes
+        self._handshake = Cost(state.invite.endpoint.handshake_bytes, connects=True)
         self._envelope_bytes = publish_bytes(channel.topic, 0) + _PIECE_HEADER_BYTES
         self._start, self._serial = rng.getrandbits(32), 0
         self._check_in_at = now
@@ -97,14 +93,12 @@ class Sender:
     def configure(self, now: float) -> None:
         """Follow the current settings. A new budget starts with the tokens of the old one."""
         settings = self._state.settings
-        rate = settings.rate_bytes_per_s
-        self._bucket = TokenBucket(
-            rate, settings.burst_bytes, self._state.tokens, now, self._handshake_bytes
-        )
-        self._packet_bytes = int(min(MAX_PACKET_BYTES, self._bucket.capacity - RESERVE_BYTES))
+        self._allowance = Allowance(self._state, self._limit_bytes, now)
+        self._packet_bytes = self._allowance.largest_packet_bytes
         self._linger_s = settings.linger_s
         self._longest_report_s = settings.report_every_s
-        self._heartbeat_s = max(_HEARTBEAT_S, _CHECK_IN_BYTES / (_CHECK_IN_PART * rate))
+        earning_s = _CHECK_IN_BYTES / (_CHECK_IN_PART * self._allowance.rate_bytes_per_s)
+        self._heartbeat_s = max(_HEARTBEAT_S, earning_s)
 
     @property
     def busy(self) -> bool:
@@ -120,13 +114,18 @@ class Sender:
             self._state.counters.count_downlink("connection", event.downlink_bytes)
             self._refundable = False
             return
-        if self._refundable:  # or a long outage would empty the bucket with nothing sent
-            self._bucket.spend(-self._handshake_bytes)
+        if self._refundable:
+            self._allowance.refund(self._handshake)
             self._refundable = False
         self._dialer.note(event, now)
         self._news = True
         self._state.connected = self._dialer.connected
         self._state.note_problem("broker", self._dialer.problem)
+
+    def note_received(self, kind: str, size_bytes: int) -> None:
+        self._state.counters.count_downlink(kind, size_bytes)
+        if kind != "releases":
+            self._allowance.pay_for_answer(size_bytes)
 
     def note_answer(self, serial: int, now: float) -> None:
         if serial == self._serial and self._unanswered:
@@ -142,22 +141,21 @@ class Sender:
     def poll(self, now: float) -> list[LinkAction]:
         """All that may leave now. Afterwards `wake_at` is when something more may."""
         self._now, self.wake_at, self._actions = now, math.inf, []
-        self._bucket.advance(now)
+        self._allowance.advance(now)
         while self._send_next():
             pass
-        self._state.tokens = self._bucket.tokens
         self._state.report_age_s = now - self._packed_at[Kind.REPORTS]
         return self._actions
 
     def _send_next(self) -> bool:
         if not self._dialer.connected:
             return self._due(self._dialer.due_at) and self._connect()
-        if self._left_bytes < 0:  # the next ping would pass the limit
+        if self._allowance.left_bytes < 0:  # the next ping would pass the limit
             self._actions.append(HangUp())
             self.note_link(Disconnected(LIMIT_REACHED), self._now)
             return False
         if self._fetch and not self._updates.awaits(self._fetch):
-            del self._overdue_at[self._fetch.release]
+            del self._overdue_at[self._fetch.package]
             self._fetch = None
         overdue_at = min(self._overdue_at.values(), default=math.inf)
         if self._news or self._due(self._check_in_at):
@@ -166,8 +164,11 @@ class Sender:
             return False
         if self._due(overdue_at):
             return self._check_in()
-        if self._fetch is None and (fetch := self._updates.fetch()):
-            return self._send_fetch(fetch)
+        if self._fetch is None and (request := self._updates.fetch(self._allowance.chunks)):
+            fetch, size_bytes = request
+            # A release that waits for its own budget holds nothing back.
+            if self._due(self._now + self._allowance.release_wait_s(size_bytes)):
+                return self._send_fetch(fetch, size_bytes)
         for kind in Kind:
             parcels = self._outbox.parcels(kind)
             unsent = [parcel for parcel in parcels if parcel.tag not in self._overdue_at]
@@ -176,9 +177,9 @@ class Sender:
         return False
 
     def _connect(self) -> bool:
-        if not self._affords(self._handshake_bytes):
+        if not self._affords(self._handshake):
             return False
-        self._bucket.spend(self._handshake_bytes)
+        self._allowance.pay(self._handshake)
         self._refundable = True
         self._actions.append(self._dialer.dial(self._now))
         return True
@@ -203,11 +204,11 @@ class Sender:
         self._unanswered += 1
         return True
 
-    def _send_fetch(self, fetch: Fetch) -> bool:
-        if not self._publish(fetch, "control"):
+    def _send_fetch(self, fetch: Fetch, size_bytes: int) -> bool:
+        if not self._publish(fetch, "control", release_bytes=size_bytes):
             return False
         self._fetch = fetch
-        self._overdue_at[fetch.release] = self._now + 3 * _PATIENCE_S
+        self._overdue_at[fetch.package] = self._now + 3 * _PATIENCE_S
         return True
 
     def _send_piece(self, parcel: Outgoing) -> bool:
@@ -215,8 +216,10 @@ class Sender:
         piece = Piece(
             parcel.tag, parcel.held, len(parcel.content), parcel.content[parcel.held : end]
         )
-        floor_bytes = RESERVE_BYTES if parcel.kind is Kind.SAMPLES else RESERVE_BYTES / 2
-        if not self._publish(piece, parcel.kind.value, floor_bytes, parcel.audit_part):
+        reserve = 1 if parcel.kind is Kind.SAMPLES else 0.5
+        if not self._publish(
+            piece, parcel.kind.value, reserve=reserve, audit_part=parcel.audit_part
+        ):
             return False
         self._overdue_at[parcel.tag] = self._now + _PATIENCE_S
         return True
@@ -239,7 +242,7 @@ class Sender:
 
     def _pack_report(self) -> Outgoing | None:
         # The first reports come early, so that a new site soon shows at the coordinator.
-        earning_s = self._state.report_bytes / (_REPORT_PART * self._bucket.rate_bytes_per_s)
+        earning_s = self._state.report_bytes / (_REPORT_PART * self._allowance.rate_bytes_per_s)
         wait_s = max(min(self._report_s, self._longest_report_s), earning_s)
         if not (self._state.tallies and self._due(self._packed_at[Kind.REPORTS] + wait_s)):
             return None
@@ -254,27 +257,41 @@ class Sender:
         model, ready = self._updates.model, self._packer.ready
         if model is None or not ready:
             return None
-        each = self._packer.bytes_each(model)
+        allowance = self._allowance
+        fidelity = self._packer.fidelity(
+            model, allowance.sample_bytes + allowance.rate_bytes_per_s * _FORESIGHT_S
+        )
+        each = self._packer.bytes_each(model, fidelity)
         one = min(each + self._envelope_bytes, self._packet_bytes)
-        full = max(one, min(_FULL_PARCEL_BYTES, self._packet_bytes))
-        if not (
-            (ready * each >= full and self._affords(full, RESERVE_BYTES))
-            or (self._due(lingered_at) and self._affords(one, RESERVE_BYTES))
-        ):
+        full = max(
+            one, min(_FULL_PARCEL_BYTES, self._packet_bytes, allowance.left_bytes - RESERVE_BYTES)
+        )
+        if ready * each >= full and self._state.short_of_bytes:
+            due = self._affords(Cost(full, reserve=1))  # small parcels would waste scarce bytes
+        else:
+            due = (ready * each >= full and self._affords(Cost(full, reserve=1))) or (
+                self._due(lingered_at) and self._affords(Cost(one, reserve=1))
+            )
+        if not due:
             return None
-        tokens = min(self._bucket.tokens, self._left_bytes)
-        room_bytes = min(tokens - RESERVE_BYTES, self._packet_bytes)
-        return self._packer.pack(model, room_bytes - self._envelope_bytes)
+        room_bytes = min(allowance.sample_bytes, self._packet_bytes) - self._envelope_bytes
+        return self._packer.pack(model, room_bytes, fidelity)
 
     def _publish(
-        self, message: Uplink, kind: str, floor_bytes: float = 0, audit_part: float = 0
+        self,
+        message: Uplink,
+        kind: str,
+        *,
+        reserve: float = 0,
+        release_bytes: int = 0,
+        audit_part: float = 0,
     ) -> bool:
-        """Send `message` if that leaves `floor_bytes` in the bucket."""
         payload = self._channel.seal(message)
         size = publish_bytes(self._channel.topic, len(payload))
-        if not self._affords(size, floor_bytes):
+        cost = Cost(size, reserve, release_bytes)
+        if not self._affords(cost):
             return False
-        self._bucket.spend(size)
+        self._allowance.pay(cost)
         self._actions.append(Publish(self._channel.topic, payload))
         if audit_bytes := round(size * audit_part):
             self._state.counters.count_uplink("audit", audit_bytes)
@@ -286,18 +303,5 @@ class Sender:
             self.wake_at = min(self.wake_at, moment)
         return moment <= self._now
 
-    @property
-    def _left_bytes(self) -> float:
-        return self._limit_bytes - self._state.counters.uplink_bytes - _PARTING_BYTES
-
-    def _affords(self, size_bytes: float, floor_bytes: float = 0) -> bool:
-        size_bytes += floor_bytes
-        if size_bytes > self._left_bytes:
-            self._state.note_problem("limit", _LIMIT_NEAR if floor_bytes else LIMIT_REACHED)
-            return False
-        if self._bucket.affords(size_bytes):
-            return True
-        # Always a step ahead: at a vast rate the exact moment can round to now.
-        moment = max(self._bucket.affordable_at(size_bytes), self._now + 1e-3)
-        self.wake_at = min(self.wake_at, moment)
-        return False
+    def _affords(self, cost: Cost) -> bool:
+        return self._due(self._now + self._allowance.wait_s(cost))

@@ -10,10 +10,10 @@ import msgspec
 from siftline_central.config import ProjectSettings
 from siftline_central.store.commands import Command
 from siftline_common.schema import Array
+from siftline_edge.allowance import LIMIT_REACHED
 from siftline_edge.predictor import Answer
 from siftline_edge.settings import AgentSettings
 from siftline_edge.state import Counters
-from siftline_edge.uplink import LIMIT_REACHED
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from siftline_central.store.database import Store
 from siftline_central.store.samples import INITIAL
 from siftline_common.errors import InputError, SiftlineError
 from siftline_common.release.manifest import digest_of
-from siftline_common.site_settings import SiteSettings
+from siftline_common.site_settings import LOSSLESS, SiteSettings
+from siftline_edge.allowance import LIMIT_REACHED
 from siftline_edge.state import load_state, open_site
-from siftline_edge.uplink import LIMIT_REACHED
 from siftline_sim.fleet import Deployment, SiteView
 from siftline_sim.plan import Plan
 
@@ -66,9 +66,9 @@ def check_stores(
 ) -> None:
     """Read what a stopped fleet left on disk. `row_of` maps (site, id) to a row of the stream.
 
-    An acknowledged sample is stored exactly once. Each stored sample is, byte for byte, the initial
-    or stream sample that its id says, so no test data reached training. What a site serves is, byte
-    for byte, a release that the coordinator issued.
+    An acknowledged sample is stored exactly once. Each stored sample's id names an initial or
+    stream sample, and a lossless one equals it, so no test data reached training. What a site
+    serves is, byte for byte, a release that the coordinator issued.
     """
     stored: Counter[tuple[int, int]] = Counter()
     for item in store.samples.after():
@@ -79,7 +79,12 @@ def check_stores(
             require(key in row_of, "the store holds a sample that no site saw")
             source = plan.stream.inputs[row_of[key]]
             stored[key] += 1
-        require(item.sample.raw == source.tobytes(), "a stored sample is not the one that was seen")
+        if item.sample.fidelity == LOSSLESS:
+            require(
+                item.sample.raw == source.tobytes(), "a stored sample is not the one that was seen"
+            )
+        else:
+            require(item.sample.audit_level is None, "an audit sample is not lossless")
     require(max(stored.values(), default=1) == 1, "a sample is stored twice")
 
     counts = Counter(site for site, _ in stored)

@@ -15,8 +15,8 @@ from siftline_common.database import own_folder
 from siftline_common.errors import SiftlineError
 from siftline_common.schema import from_bytes
 from siftline_edge.agent import Agent, NoModelError
+from siftline_edge.allowance import LIMIT_REACHED
 from siftline_edge.state import Counters
-from siftline_edge.uplink import LIMIT_REACHED
 from siftline_sim.fleet import Answered, SiteView
 
 _PATIENCE_S = 60.0

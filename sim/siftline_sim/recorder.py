@@ -21,7 +21,7 @@ from siftline_sim.scenario import Scenario
 
 _STRETCHES = 40
 _GALLERY_SELECTED, _GALLERY_AUDITS = 21, 3
-_CODED_BATCH_BYTES = 1_000_000
+_CODED_BATCH_BYTES, _CODED_BATCHES = 200_000, 16
 
 
 class Recorder:
@@ -114,6 +114,9 @@ class Recorder:
             releases=len(self._train_seconds),
             retrains=len(self._train_seconds) - 1,
             train_seconds=sum(self._train_seconds.values()),
+            samples_by_fidelity=dict(
+                Counter(s.sample.fidelity for s in self._store.samples.after(len(plan.initial)))
+            ),
             uplink_by_kind=dict(
                 sum((Counter(v.counters.uplink_by_kind) for v in views), Counter())
             ),
@@ -154,11 +157,13 @@ class Recorder:
         return stretches
 
     def _everything_bytes(self) -> int:
-        """The whole stream, coded without loss in large batches, with nothing else counted."""
+        """The whole stream, coded without loss in large batches, of which a few are measured."""
         stream = self._plan.stream
         step = max(1, _CODED_BATCH_BYTES // sample_bytes(stream.layout))
-        starts = range(0, len(stream), step)
-        return sum(len(codec.encode(stream.inputs[i : i + step])[1]) for i in starts)
+        starts = _spread(list(range(0, len(stream), step)), _CODED_BATCHES)
+        batches = [stream.inputs[start : start + step] for start in starts]
+        size_bytes = sum(len(codec.encode(batch, stream.layout)[1]) for batch in batches)
+        return round(size_bytes * len(stream) / sum(map(len, batches)))
 
     def _gallery(self, latest: int) -> list[Exhibit]:
         """Samples spread evenly over the run, not the most telling ones."""
@@ -175,19 +180,20 @@ class Recorder:
     def _exhibit(self, stored: Stored) -> Exhibit:
         model, sample = self._model(stored.release), stored.sample
         inputs = from_bytes(model.schema.layout, sample.raw)
-        probabilities = model.run(inputs)[0][0]
+        row = self.row_of[stored.site - 1, sample.id]
+        probabilities = model.run(self._plan.stream.inputs[row : row + 1])[0][0]
         best, second = np.argsort(-probabilities)[:2]
         return Exhibit(
             sample=inputs[0],
             site=self._plan.names[stored.site - 1],
             release=stored.release,
             label=sample.label,
-            true_label=self._plan.stream.labels[self.row_of[stored.site - 1, sample.id]],
+            true_label=self._plan.stream.labels[row],
             predicted=model.schema.classes[best],
             confidence=float(probabilities[best]),
             runner_up=model.schema.classes[second],
             runner_up_confidence=float(probabilities[second]),
-            score=sample.score,
+            fidelity=sample.fidelity,
             audit_rate=None if sample.audit_level is None else 2.0**-sample.audit_level,
         )
 

@@ -63,6 +63,7 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     releases: int
     retrains: int
     train_seconds: float
+    samples_by_fidelity: dict[str, int]
     uplink_by_kind: dict[str, int]
     downlink_by_kind: dict[str, int]
     rounds: list[Round]
@@ -84,7 +85,7 @@ class Exhibit:
     confidence: float
     runner_up: str
     runner_up_confidence: float
-    score: float
+    fidelity: str
     audit_rate: float | None  # the chance with which it was drawn, if it is an audit sample
 
 

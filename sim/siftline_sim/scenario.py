@@ -151,7 +151,7 @@ class Scenario(ProjectSettings, frozen=True):
             agent = replace(agent, selector=name)
 
         if name == "all":
-            site = replace(site, budget=UNLIMITED, burst="auto", share=1.0)
+            site = replace(site, budget=UNLIMITED, burst="auto", data_cap=UNLIMITED, share=1.0)
             agent = replace(agent, spool_size="1TB")
         elif self.share is not None:
             site = replace(site, budget=UNLIMITED, share=self.share)

@@ -115,7 +115,7 @@ class VirtualCoordinator:
             if asker is self._core:  # a restart ends the worker too
                 self.training = False
                 self.step(trained)
-                self.release = trained.release.number
+                self.release = self.store.history.latest().number
 
         clock.at(clock.now + self._fleet.scenario.train_time_s, deliver)
 

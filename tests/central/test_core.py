@@ -15,7 +15,9 @@ HOUR = 3600
 
 
 def test_the_periodic_policy_waits_for_its_time_and_for_new_labels(rig):
-    rig = rig(rounds=None, retraining__every="2h", retraining__min_new_labels=10)
+    rig = rig(
+        rounds=None, retraining__every="2h", retraining__min_new_labels=10, retraining__min_gain=0
+    )
     data = points(30, seed=1)
     rig.predict(data.inputs[:10], data.labels[:10])
     rig.wait(1.9 * HOUR)
@@ -118,3 +120,22 @@ def test_noise_on_a_sites_topic_is_counted_and_stops_nothing(rig):
     (id_,) = rig.predict(points(1).inputs)
     rig.wait(60)
     assert (rig.store.sites.all()[0].bad_messages, list(rig.stored())) == (4, [id_])
+
+
+def test_a_release_that_gains_too_little_for_its_bytes_waits_unless_it_is_asked_for(rig):
+    rig = rig(rounds=None, retraining__every="1h", retraining__min_gain=50)
+    data = points(30, seed=1)
+    rig.predict(data.inputs, data.labels)
+    rig.wait(1.5 * HOUR)
+    assert rig.state.release == 1
+    assert "would save each site about" in rig.store.history.last_job().waits
+    rig.retrain()
+    assert rig.state.release == 2
+
+
+def test_the_policy_issues_no_more_than_the_downlink_budget_earns(rig):
+    rig = rig(rounds=None, retraining__every="1h", site__downlink="10kB/day")
+    data = points(3000, seed=1)
+    rig.predict(data.inputs, data.labels)
+    rig.wait(1.5 * HOUR)
+    assert "downlink budget" in rig.store.history.last_job().waits

@@ -15,7 +15,7 @@ IMAGES = np.arange(3 * 8 * 8, dtype=np.uint8).reshape(3, 8, 8)
 
 def exported(path, layout, inputs, labels):
     with closing(Store(path.with_name("store.db"), Identity("p", bytes(32), layout))) as store:
-        samples = [Sample(i, inputs[i].tobytes(), label, 0, None) for i, label in enumerate(labels)]
+        samples = [Sample(i, inputs[i].tobytes(), label) for i, label in enumerate(labels)]
         store.samples.add(0, 0, samples, wall=0)
         assert export_samples(store, path) == len(labels)
     return path

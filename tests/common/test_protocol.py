@@ -9,7 +9,14 @@ from siftline_common.database import FolderInUseError, open_database, own_folder
 from siftline_common.errors import InputError, ProtocolError
 from siftline_common.protocol.framing import Broker, Topics
 from siftline_common.protocol.messages import Ack, Fetch, Hello
-from siftline_common.protocol.parcels import Sample, Samples, Tally, decode_parcel, encode_parcel
+from siftline_common.protocol.parcels import (
+    Coded,
+    Sample,
+    Samples,
+    Tally,
+    decode_parcel,
+    encode_parcel,
+)
 from siftline_common.protocol.sealing import coordinator_channel, site_channel
 from siftline_common.schema import Images, Sequences
 
@@ -55,19 +62,21 @@ def test_a_batch_crosses_the_link_bit_for_bit(layout):
     if isinstance(layout, Sequences):
         inputs[1, 0, 0] = np.nan
     samples = [
-        Sample(2**62 + 5, inputs[0].tobytes(), "cat", 0.5, None),
-        Sample(2**62 + 9, inputs[1].tobytes(), None, 0.25, 4),
-        Sample(2**62 + 2**40, inputs[2].tobytes(), "cat", -3.0, 0),
+        Sample(2**62 + 5, inputs[0].tobytes(), "cat"),
+        Sample(2**62 + 9, inputs[1].tobytes(), None, 4),
+        Sample(2**62 + 2**40, inputs[2].tobytes(), "cat", 0),
     ]
-    content = encode_parcel(Samples.pack(samples[::-1], layout, release=3))
-    assert decode_parcel(content).unpack(layout) == samples
+    content = encode_parcel(Samples(3, [Coded.pack(samples[::-1], layout)]))
+    assert decode_parcel(content).batches[0].unpack(layout) == samples
 
 
 def test_a_batch_that_inflates_beyond_its_count_is_refused():
     layout = Images((2, 2))
-    batch = Samples.pack([Sample(1, bytes(4), None, 0, None)], layout, release=1)
+    batch = Coded.pack([Sample(1, bytes(4), None)], layout)
     with pytest.raises(ProtocolError, match="larger than it may be"):
-        msgspec.structs.replace(batch, data=zstandard.compress(bytes(10**7))).unpack(layout)
+        msgspec.structs.replace(batch, codec=0, data=zstandard.compress(bytes(10**7))).unpack(
+            layout
+        )
 
 
 def test_tallies_add_up_also_when_classes_were_appended():

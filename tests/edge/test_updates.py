@@ -1,11 +1,13 @@
+import msgspec
 import pytest
 from msgspec.structs import replace
 
 from siftline_central.store.commands import Retrain
-from siftline_common.protocol.messages import Chunk, Fetch, Offer, State, tag_of
+from siftline_common.compression import compress
+from siftline_common.protocol.messages import Chunk, Fetch, Offer, Package, State
 from siftline_common.protocol.sealing import sign
 from siftline_common.release.manifest import digest_of
-from siftline_common.samples.codec import compress
+from siftline_common.release.patch import Patch
 from siftline_common.transport import Received
 from tests.rigs import points
 
@@ -48,10 +50,10 @@ def test_the_previous_model_is_kept_and_returns_without_a_download(rig):
 )
 def test_a_bad_release_never_serves_and_is_not_fetched_for_ever(rig, signed, cause):
     rig = rig()
-    packed = compress(b"no model")
-    desire(rig, release=Offer(2, digest_of(signed), len(packed)))
+    patch = msgspec.msgpack.encode(Patch(1, [], b"", compress(b"no model")))
+    desire(rig, release=Offer(2, digest_of(signed), [Package(b"", b"tag", len(patch))]))
     for _ in range(2):
-        tell(rig, Chunk(tag_of(digest_of(signed)), 0, packed))
+        tell(rig, Chunk(b"tag", 0, patch))
     sent = rig.tap()
     assert rig.site.core.model.number == 1
     assert cause in rig.state.problems["release"]
@@ -75,12 +77,54 @@ def test_a_site_starts_offline_from_its_last_good_model(rig):
 
 
 def test_a_download_resumes_after_a_restart(rig):
-    rig = rig(data=points(200, columns=2000), link__rate="1kB/s", training__steps=1)
-    size = rig.state.desired.release.size_bytes
+    rig = rig(data=points(200, columns=4000), link__rate="1kB/s", training__steps=1)
+    size = rig.store.history.latest().size_bytes
     assert size > 200_000
-    rig.fleet.command(Retrain())
-    rig.wait(30 + size / 2000)
-    assert rig.state.release == 1
+    with rig.site.database as database:
+        database.execute("DELETE FROM models")
+    rig.site.restart()
+    rig.wait(size / 2000)
+    assert rig.state.release is None
     rig.site.restart()
     rig.fleet.settle()
     assert rig.counters.downlink_by_kind["releases"] == pytest.approx(2 * size, rel=0.02)
+
+
+def downloaded(rig, act):
+    before = rig.counters.downlink_by_kind["releases"]
+    act()
+    return rig.counters.downlink_by_kind["releases"] - before
+
+
+def test_a_site_that_missed_releases_gets_one_patch_on_the_release_that_it_has(rig):
+    rig = rig(data=points(200, columns=200), training__steps=5)
+    rig.site.link.cut(until=rig.fleet.clock.now + HOUR)
+    for _ in range(3):
+        rig.fleet.command(Retrain())
+        rig.wait(100)
+    offer = rig.store.history.latest().offer
+    patch, whole = offer.package_for(rig.site.core.model.digest), offer.packages[0]
+    assert downloaded(rig, rig.fleet.settle) < patch.size_bytes * 1.05 < whole.size_bytes
+    assert rig.site.core.model.digest == offer.digest
+
+
+def test_a_site_whose_base_is_damaged_falls_back_on_the_whole_model(rig):
+    rig = rig(data=points(200, columns=200), training__steps=5)
+    with rig.site.database as database:
+        database.execute("UPDATE models SET onnx = zeroblob(length(onnx))")
+    rig.retrain()
+    assert rig.site.core.model.digest == rig.store.history.latest().offer.digest
+    assert "release" not in rig.state.problems
+
+
+def test_releases_wait_for_the_downlink_budget_and_samples_do_not(rig):
+    rig = rig(data=points(200, columns=4000), site__downlink="100kB/day", training__steps=1)
+    assert (
+        rig.fleet.clock.now > (rig.counters.downlink_by_kind["releases"] * 0.99 - 100_000) * 0.864
+    )
+    rig.fleet.command(Retrain())
+    rig.wait(60)
+    rig.predict(points(1, columns=4000).inputs)
+    rig.wait(60)
+    assert (rig.state.release, rig.counters.acknowledged) == (1, 1)
+    rig.fleet.settle()

@@ -3,6 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
+from siftline_common import wire
 from siftline_common.protocol.framing import MAX_PACKET_BYTES
 from siftline_common.protocol.messages import CheckIn, Piece
 from siftline_common.samples import codec
@@ -90,6 +91,8 @@ def test_a_large_sample_travels_in_pieces_and_resumes_after_restarts(rig, burst)
     rig = rig(
         data=data,
         budget="1kB/s",
+        site__fidelity="lossless",
+        site__downlink="unlimited",
         site__burst=burst,
         link__rate="2kB/s",
         training__steps=1,
@@ -111,7 +114,7 @@ def test_a_large_sample_travels_in_pieces_and_resumes_after_restarts(rig, burst)
 def test_a_parcel_that_the_coordinator_refuses_is_dropped_and_counted(rig, monkeypatch):
     rig = rig()
     with monkeypatch.context() as patch:
-        patch.setattr(codec, "encode", lambda _: (99, b"from a later version"))
+        patch.setattr(codec, "encode", lambda *_: (99, b"from a later version"))
         rig.predict(points(1).inputs)
         rig.wait(HOUR)
     assert (rig.counters.refused, rig.state.waiting) == (1, 0)
@@ -170,3 +173,50 @@ def test_an_uplink_limit_holds_against_pings_too(rig):
     rig.wait(10 * DAY)
     assert 2900 < rig.site.meter.total_bytes <= 3000
     assert not rig.state.connected
+
+
+def test_samples_are_lossless_while_the_budget_allows_and_audit_samples_always(rig):
+    rig = rig(budget="100kB/day", site__audit_share=0.5)
+    few = rig.predict(points(50, seed=1).inputs)
+    rig.wait(HOUR)
+    assert {rig.stored()[id_].fidelity for id_ in few} == {"lossless"}
+    rig.predict(points(20_000, seed=2).inputs)
+    rig.wait(1200)
+    later = [sample for id_, sample in rig.stored().items() if id_ not in few]
+    assert {(s.audit_level is None, s.fidelity == "lossless") for s in later} == {
+        (True, False),
+        (False, True),
+    }
+
+
+def test_lossless_can_be_pinned_and_carries_fewer_samples(rig):
+    counts = {}
+    for fidelity in ("auto", "lossless"):
+        made = rig(data=points(200, columns=20), budget="20kB/day", site__fidelity=fidelity)
+        made.predict(points(2000, columns=20, seed=1).inputs)
+        made.wait(DAY)
+        counts[fidelity] = len(made.stored())
+    assert {sample.fidelity for sample in made.stored().values()} == {"lossless"}
+    assert counts["auto"] > 2 * counts["lossless"]
+
+
+def test_a_data_cap_holds_over_every_window_in_both_directions(rig):
+    rig = rig(data=points(200, columns=50), site__data_cap="500kB/day", site__fidelity="lossless")
+    packets, deliver = metered(rig), rig.site.link.deliver
+
+    def counted(message):
+        packets.append((rig.fleet.clock.now, len(message.topic) + len(message.payload) + 5))
+        deliver(message)
+
+    rig.site.link.deliver = counted
+    for hour in range(60):
+        rig.predict(points(300, columns=50, seed=hour).inputs)
+        rig.wait(HOUR)
+        if hour % 12 == 0:
+            rig.site.restart()
+            rig.retrain()
+    times = np.array([time for time, _ in packets])
+    # A ping's answer is not among the packets, so the ping counts twice.
+    sizes = np.array([wire.packet_bytes(size, False) * (1 + (size == 2)) for _, size in packets])
+    busiest = max(sizes[(start <= times) & (times <= start + DAY)].sum() for start in times)
+    assert 350_000 < busiest <= 500_000  # once its burst is spent, a site earns 380 kB a day

@@ -24,7 +24,7 @@ def test_a_run_leaves_a_model_that_plain_onnxruntime_scores_as_reported(bars, tm
     correct = classes[probabilities.argmax(axis=1)] == data["y_test"].astype(str)
     assert result["accuracy"] == correct.mean() > 0.8
     assert (result["samples_seen"], result["samples_sent"]) == (480, 96)
-    assert result["first_release_bytes"] == pytest.approx(result["downlink_bytes"] / 3, rel=0.1)
+    assert result["downlink_bytes"] / 3 < result["first_release_bytes"] < result["downlink_bytes"]
     assert "data:image/png" in (tmp_path / "report.html").read_text()
 
 

@@ -87,8 +87,8 @@ def keep_only_initial(self, site, release, samples, wall, add=SampleStore.add):
     return add(self, site, release, [] if site else samples, wall)
 
 
-def fetch_only_the_first(self, fetch=Updates.fetch):
-    return None if self.model else fetch(self)
+def fetch_only_the_first(self, most_chunks=1, fetch=Updates.fetch):
+    return None if self.model else fetch(self, most_chunks)
 
 
 @pytest.mark.parametrize(

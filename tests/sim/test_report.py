@@ -71,6 +71,7 @@ def make_result(**changes):
         "releases": 2,
         "retrains": 1,
         "train_seconds": 3.0,
+        "samples_by_fidelity": {},
         "uplink_by_kind": {"audit": 10_000, "samples": 40_000},
         "downlink_by_kind": {"releases": 200_000},
         "rounds": [
@@ -86,7 +87,7 @@ def make_result(**changes):
 
 def make_exhibit(**changes):
     sure = Exhibit(
-        np.zeros((4, 4), np.uint8), "gate", 1, "ok", "ok", "ok", 0.9, "dent", 0.1, 1, None
+        np.zeros((4, 4), np.uint8), "gate", 1, "ok", "ok", "ok", 0.9, "dent", 0.1, "lossless", None
     )
     return dataclasses.replace(sure, **changes)
 

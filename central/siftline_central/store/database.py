@@ -30,14 +30,16 @@ CREATE TABLE reports (
 
 CREATE TABLE samples (
     position INTEGER PRIMARY KEY, site INTEGER NOT NULL, id INTEGER NOT NULL,
-    received_at REAL NOT NULL, release INTEGER NOT NULL, score REAL NOT NULL, audit_level INTEGER,
-    label TEXT, label_revision INTEGER NOT NULL DEFAULT 0, raw BLOB NOT NULL, UNIQUE (site, id));
+    received_at REAL NOT NULL, release INTEGER NOT NULL, fidelity TEXT NOT NULL,
+    audit_level INTEGER, label TEXT, label_revision INTEGER NOT NULL DEFAULT 0,
+    raw BLOB NOT NULL, UNIQUE (site, id));
 CREATE INDEX samples_audit ON samples (position) WHERE audit_level IS NOT NULL;
 CREATE INDEX samples_label ON samples (label, audit_level);
 
 CREATE TABLE releases (
-    number INTEGER PRIMARY KEY, tag BLOB NOT NULL, record BLOB NOT NULL, packed BLOB NOT NULL,
-    weights BLOB NOT NULL);
+    number INTEGER PRIMARY KEY, record BLOB NOT NULL, packed BLOB NOT NULL, weights BLOB NOT NULL);
+CREATE TABLE packages (
+    position INTEGER PRIMARY KEY, release INTEGER NOT NULL, tag BLOB NOT NULL, patch BLOB NOT NULL);
 CREATE TABLE jobs (number INTEGER PRIMARY KEY, record BLOB NOT NULL);
 CREATE TABLE commands (
     number INTEGER PRIMARY KEY AUTOINCREMENT, command BLOB NOT NULL, outcome BLOB);

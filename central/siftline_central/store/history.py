@@ -4,13 +4,20 @@ import sqlite3
 
 import msgspec
 
+from siftline_common.compression import decompress
 from siftline_common.errors import InputError
-from siftline_common.protocol.messages import CHUNK_BYTES, Offer, tag_of
+from siftline_common.protocol.messages import CHUNK_BYTES, Offer
 from siftline_common.release.manifest import MAX_MODEL_BYTES
-from siftline_common.samples.codec import decompress
 
 KEPT_RELEASES = 50
 KEPT_JOBS = 1000
+
+
+class Issue(msgspec.Struct, frozen=True):
+    """When a release went out, and how many samples the fleet had seen by then."""
+
+    at: float
+    seen: int
 
 
 class Release(msgspec.Struct, frozen=True):
@@ -18,22 +25,31 @@ class Release(msgspec.Struct, frozen=True):
 
     offer: Offer
     classes: tuple[str, ...]
+    fidelity: str
     training_samples: int
     train_seconds: float
     audit_samples: int
     audit_accuracy: float | None
+    hoped_gain: float
+    issue: Issue | None = None
 
     @property
     def number(self) -> int:
         return self.offer.number
 
+    @property
+    def size_bytes(self) -> int:
+        """Its smallest package: usually the patch from the release before."""
+        return min(package.size_bytes for package in self.offer.packages)
+
 
 class Trained(msgspec.Struct, frozen=True, tag=True):
-    """A release, its ONNX file compressed as it travels, and the master copy of its weights."""
+    """A release, its compressed ONNX file, its master weights, and each package's patch."""
 
     release: Release
     packed: bytes
     weights: bytes
+    patches: list[bytes]
 
 
 class JobRecord(msgspec.Struct, frozen=True):
@@ -43,24 +59,35 @@ class JobRecord(msgspec.Struct, frozen=True):
     labels_taken: int
     release: int | None = None
     failure: str = ""
+    waits: str = ""  # why its release was not issued
 
 
 class History:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
 
-    def add_release(self, trained: Trained) -> None:
-        offer = trained.release.offer
-        record = msgspec.msgpack.encode(trained.release)
+    def add_release(self, trained: Trained, issue: Issue) -> Release:
+        release = msgspec.structs.replace(trained.release, issue=issue)
         self._database.execute(
-            "INSERT INTO releases VALUES (?, ?, ?, ?, ?)",
-            [offer.number, tag_of(offer.digest), record, trained.packed, trained.weights],
+            "INSERT INTO releases VALUES (?, ?, ?, ?)",
+            [release.number, msgspec.msgpack.encode(release), trained.packed, trained.weights],
         )
-        self._database.execute(
-            "DELETE FROM releases WHERE number IN "
-            "(SELECT number FROM releases ORDER BY number DESC LIMIT -1 OFFSET ?)",
-            [KEPT_RELEASES],
+        self._database.executemany(
+            "INSERT INTO packages VALUES (NULL, ?, ?, ?)",
+            (
+                (release.number, package.tag, patch)
+                for package, patch in zip(release.offer.packages, trained.patches, strict=True)
+            ),
         )
+        oldest = self.numbers()[:KEPT_RELEASES][-1]
+        self._database.execute("DELETE FROM releases WHERE number < ?", [oldest])
+        self._database.execute("DELETE FROM packages WHERE release < ?", [oldest])
+        return release
+
+    def numbers(self) -> list[int]:
+        """Those of the releases that are kept, the latest first."""
+        rows = self._database.execute("SELECT number FROM releases ORDER BY number DESC")
+        return [number for (number,) in rows]
 
     def latest(self) -> Release:
         query = "SELECT record FROM releases ORDER BY number DESC LIMIT 1"
@@ -75,12 +102,18 @@ class History:
     def weights(self, number: int) -> bytes:
         return self._column("weights", number)
 
+    def patch(self, tag: bytes) -> bytes:
+        query = "SELECT patch FROM packages WHERE tag = ?"
+        return bytes(self._database.execute(query, [tag]).fetchone()[0])
+
     def chunks(self, tag: bytes, indexes: list[int]) -> dict[int, bytes]:
         """Those of the chunks asked for that exist."""
-        row = self._database.execute("SELECT number FROM releases WHERE tag = ?", [tag]).fetchone()
+        row = self._database.execute(
+            "SELECT position FROM packages WHERE tag = ?", [tag]
+        ).fetchone()
         if row is None:
             return {}
-        with self._database.blobopen("releases", "packed", row[0], readonly=True) as packed:
+        with self._database.blobopen("packages", "patch", row[0], readonly=True) as packed:
             chunks = {}
             for index in indexes:
                 if index * CHUNK_BYTES < len(packed):

@@ -8,6 +8,7 @@ import numpy as np
 
 from siftline_common.protocol.parcels import LateLabel, Sample
 from siftline_common.schema import Array, Layout
+from siftline_common.site_settings import LOSSLESS
 
 INITIAL = 0  # stands in for the site of the samples that `init` was given
 MEASURING_AUDITS = 2000  # the latest audit samples measure; older ones go on to teach
@@ -32,6 +33,7 @@ class Index:
     positions: Array
     labels: Array
     audit_levels: Array
+    lossless: Array
 
 
 class SampleStore:
@@ -44,7 +46,10 @@ class SampleStore:
         last = self._last_position()
         added = self._database.executemany(
             "INSERT OR IGNORE INTO samples VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, 0, ?)",
-            ((site, s.id, wall, release, s.score, s.audit_level, s.label, s.raw) for s in samples),
+            (
+                (site, s.id, wall, release, s.fidelity, s.audit_level, s.label, s.raw)
+                for s in samples
+            ),
         ).rowcount
         query = "SELECT count(label) FROM samples NOT INDEXED WHERE position > ?"
         self._count_labels(self._database.execute(query, [last]).fetchone()[0])
@@ -96,7 +101,7 @@ class SampleStore:
     def after(self, position: int = 0) -> Iterator[Stored]:
         """Every sample that arrived after `position`, in order."""
         rows = self._database.execute(
-            "SELECT position, site, release, id, raw, label, score, audit_level FROM samples "
+            "SELECT position, site, release, id, raw, label, audit_level, fidelity FROM samples "
             "WHERE position > ? ORDER BY position",
             [position],
         )
@@ -104,11 +109,13 @@ class SampleStore:
 
     def _index(self, condition: str) -> Index:
         rows = self._database.execute(
-            "SELECT position, label, coalesce(audit_level, 0) FROM samples "
+            "SELECT position, label, coalesce(audit_level, 0), fidelity FROM samples "
             f"WHERE label IS NOT NULL AND {condition} ORDER BY position"
         ).fetchall()
-        columns = np.array(rows, object).reshape(-1, 3).T
-        return Index(columns[0].astype(np.int64), columns[1], columns[2].astype(np.int64))
+        positions, labels, levels, fidelities = np.array(rows, object).reshape(-1, 4).T
+        return Index(
+            positions.astype(np.int64), labels, levels.astype(np.int64), fidelities == LOSSLESS
+        )
 
     def _last_position(self) -> int:
         return int(self._database.execute("SELECT max(position) FROM samples").fetchone()[0] or 0)

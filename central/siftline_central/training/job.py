@@ -5,17 +5,22 @@ from collections import Counter
 
 import numpy as np
 
+from siftline_central.decisions.fidelity import choose_fidelity, trial_samples
+from siftline_central.decisions.worth import hoped_gain
 from siftline_central.jobs import TrainJob
 from siftline_central.store.database import Store
 from siftline_central.store.history import Release, Trained
+from siftline_central.store.samples import Index
+from siftline_central.training.patches import make_patch
 from siftline_central.training.retrain import train_release
+from siftline_common.compression import compress
 from siftline_common.errors import InputError
-from siftline_common.protocol.messages import Offer
+from siftline_common.protocol.messages import Offer, Package, tag_of
 from siftline_common.release.runtime import Model
-from siftline_common.release.scoring import accuracy
-from siftline_common.samples.codec import compress
+from siftline_common.release.scoring import answers
 from siftline_common.samples.readers import class_names
 from siftline_common.schema import MAX_CLASSES, Array, Schema, sample_bytes
+from siftline_common.site_settings import LOSSLESS
 
 NEW_CLASS_SAMPLES = 3  # so that one mistyped label does not become a class
 _TRAINING_BYTES = 1_000_000_000
@@ -23,13 +28,10 @@ _TRAINING_BYTES = 1_000_000_000
 
 def run_job(store: Store, job: TrainJob) -> Trained:
     began = time.perf_counter()
-    layout = store.identity.layout
+    layout, history = store.identity.layout, store.history
     index = store.samples.for_training()
-    if job.base is None:
-        classes, weights = class_names(index.labels), None
-    else:
-        classes = _grown(store.history.release(job.base).classes, index.labels)
-        weights = store.history.weights(job.base)
+    base = None if job.base is None else history.release(job.base)
+    classes = _grown(base.classes, index.labels) if base else class_names(index.labels)
     if len(classes) < 2:
         raise InputError(f"training needs labelled samples of two classes or more, not {classes}")
 
@@ -39,25 +41,46 @@ def run_job(store: Store, job: TrainJob) -> Trained:
     rng = np.random.default_rng([job.seed, job.number])
     if len(rows) > (most := _TRAINING_BYTES // sample_bytes(layout)):
         rows = np.sort(rng.choice(rows, most, replace=False))
+    inputs, targets = store.samples.inputs(index.positions[rows]), targets[rows]
     onnx, weights = train_release(
-        store.samples.inputs(index.positions[rows]),
-        targets[rows],
+        inputs,
+        targets,
         Schema(layout, classes),
         job.settings,
         number=job.number,
         seed=int(rng.integers(2**31)),
-        weights=weights,
+        weights=history.weights(base.number) if base else None,
     )
+    model = Model(onnx)
 
-    model, packed = Model(onnx), compress(onnx)
+    fidelity = LOSSLESS
+    exact = np.flatnonzero(index.lossless[rows])
+    if job.bytes_per_seen is not None and len(exact):
+        trial = np.sort(rng.permutation(exact)[: trial_samples(layout)])
+        fidelity = choose_fidelity(model, inputs[trial], targets[trial], job.bytes_per_seen)
+
+    patches = {b"": make_patch(None, onnx)}
+    for number in job.patch_from:
+        patch = make_patch(history.model(number), onnx)
+        if len(patch) < len(patches[b""]):
+            patches[tag_of(history.release(number).offer.digest)] = patch
+    packages = [Package(tag, tag_of(patch), len(patch)) for tag, patch in patches.items()]
+
     audits = store.samples.for_measuring()
-    measured = accuracy(
-        model, store.samples.inputs(audits.positions), audits.labels, 2.0**audits.audit_levels
+    weighing = 2.0**audits.audit_levels
+    right = _right(store, model, audits)
+    served_right = _right(store, Model(history.model(base.number)), audits) if base else right
+    release = Release(
+        offer=Offer(job.number, model.digest, packages),
+        classes=classes,
+        fidelity=fidelity,
+        training_samples=len(rows),
+        train_seconds=time.perf_counter() - began,
+        audit_samples=len(right),
+        audit_accuracy=float(np.average(right, weights=weighing)) if len(right) else None,
+        hoped_gain=hoped_gain(served_right, right, weighing),
     )
-    offer = Offer(job.number, model.digest, len(packed))
-    seconds = time.perf_counter() - began
-    release = Release(offer, classes, len(rows), seconds, len(audits.labels), measured)
-    return Trained(release, packed, weights)
+    return Trained(release, compress(onnx), weights, list(patches.values()))
 
 
 def _grown(classes: tuple[str, ...], labels: Array) -> tuple[str, ...]:
@@ -67,3 +90,9 @@ def _grown(classes: tuple[str, ...], labels: Array) -> tuple[str, ...]:
         name for name, n in counts.most_common() if n >= NEW_CLASS_SAMPLES and name not in classes
     ]
     return (*classes, *new)[:MAX_CLASSES]
+
+
+def _right(store: Store, model: Model, index: Index) -> Array:
+    if not len(index.positions):
+        return np.zeros(0, bool)
+    return np.asarray(answers(model, store.samples.inputs(index.positions)) == index.labels)

@@ -12,7 +12,14 @@ from siftline_common.protocol.sealing import KEY_BYTES
 from siftline_common.site_settings import SiteSettings
 
 Key = Annotated[bytes, msgspec.Meta(min_length=KEY_BYTES, max_length=KEY_BYTES)]
-_MAX_FILE_BYTES = 100_000
+_MAX_FILE_BYTES = 100_000_000
+
+
+class FirstModel(msgspec.Struct, frozen=True):
+    """A release's SHA-256, and the patch that gives it without a base."""
+
+    digest: bytes
+    patch: bytes
 
 
 class Invite(msgspec.Struct, frozen=True):
@@ -27,6 +34,7 @@ class Invite(msgspec.Struct, frozen=True):
     key: Key
     coordinator_key: Key
     settings: SiteSettings
+    model: FirstModel | None = None
 
     def __post_init__(self) -> None:
         Broker.from_url(self.broker)

@@ -4,6 +4,7 @@ A site asks and the coordinator answers: CheckIn with State, Piece with Ack, Fet
 The coordinator also sends State and Hello unasked. Any message may be lost or repeated.
 """
 
+import hashlib
 from typing import Annotated
 
 import msgspec
@@ -23,9 +24,9 @@ Tag = Annotated[bytes, Meta(max_length=6)]
 Problem = Annotated[str, Meta(max_length=MAX_PROBLEM_CHARACTERS)]
 
 
-def tag_of(digest: bytes) -> bytes:
+def tag_of(content: bytes) -> bytes:
     """Enough of a hash to tell apart the few things that one site has in hand."""
-    return digest[:6]
+    return hashlib.sha256(content).digest()[:6]
 
 
 class Message(msgspec.Struct, frozen=True, array_like=True):
@@ -53,19 +54,32 @@ class Piece(Message, frozen=True, tag=1):
 
 
 class Fetch(Message, frozen=True, tag=2):
-    release: Tag
+    package: Tag
     chunks: Annotated[
         list[Annotated[int, Meta(ge=0, le=MAX_MODEL_BYTES // CHUNK_BYTES)]],
         Meta(max_length=CHUNKS_PER_FETCH),
     ]
 
 
+class Package(Message, frozen=True):
+    """A patch. `base` is the tag of the digest of the release that it applies to, or empty."""
+
+    base: Tag
+    tag: Tag
+    size_bytes: Annotated[int, Meta(gt=0, le=MAX_MODEL_BYTES)]
+
+
 class Offer(Message, frozen=True):
-    """A release: its number, the SHA-256 of its ONNX file, and its size as it travels."""
+    """A release: its number, the SHA-256 of its ONNX file, and the packages that give that file."""
 
     number: Count
     digest: bytes
-    size_bytes: Annotated[int, Meta(gt=0, le=MAX_MODEL_BYTES)]
+    packages: Annotated[list[Package], Meta(min_length=1)]  # the first needs no base
+
+    def package_for(self, digest: bytes | None) -> Package:
+        """The smallest for a site that has the release with this digest."""
+        base = tag_of(digest) if digest else b""
+        return next((p for p in self.packages if p.base == base), self.packages[0])
 
 
 class Desired(Message, frozen=True):
@@ -75,6 +89,7 @@ class Desired(Message, frozen=True):
     address: str
     number: Count
     release: Offer
+    fidelity: str  # for when the site is short of bytes
     settings: SiteSettings
 
 
@@ -99,7 +114,7 @@ class Ack(Message, frozen=True, tag=4):
 
 
 class Chunk(Message, frozen=True, tag=5):
-    release: Tag
+    package: Tag
     index: Count
     data: bytes
 

@@ -9,13 +9,15 @@ import msgspec
 import numpy as np
 from msgspec import Meta
 
+from siftline_common.entropy import pack_integers, unpack_integers
 from siftline_common.errors import ProtocolError
 from siftline_common.protocol.messages import Count, Message
 from siftline_common.samples import codec
 from siftline_common.schema import MAX_CLASSES, MAX_LABEL_CHARACTERS, Layout, from_bytes
+from siftline_common.site_settings import LOSSLESS
 
 CONFIDENCE_BINS = 10
-MAX_SAMPLES = 4096  # in one parcel
+MAX_SAMPLES = 4096  # in one batch
 
 Label = Annotated[str, Meta(min_length=1, max_length=MAX_LABEL_CHARACTERS)]
 Small = Annotated[int, Meta(ge=0, le=2**40)]  # sums of these still fit SQLite's integers
@@ -29,56 +31,77 @@ class Sample:
     id: int
     raw: bytes
     label: str | None
-    score: float
-    audit_level: int | None
+    audit_level: int | None = None
+    fidelity: str = LOSSLESS
 
 
-class Samples(Message, frozen=True, tag=0):
-    """A batch in id order. `release` scored it."""
+class Coded(Message, frozen=True):
+    """Samples in id order, at one fidelity.
 
-    release: Count
-    id_steps: Annotated[list[Count], Meta(min_length=1, max_length=MAX_SAMPLES)]
-    label_names: list[Label | None]
-    labels: list[Count]  # positions in label_names
-    scores: bytes  # little-endian float16
-    audit_levels: dict[Count, Annotated[int, Meta(ge=0, le=63)]]  # by position in the batch
+    `details` codes three runs of integers: each id less the one before, each label's position in
+    `label_names`, and each audit level plus one, or 0.
+    """
+
+    count: Annotated[int, Meta(ge=1, le=MAX_SAMPLES)]
+    first_id: Count
+    label_names: Annotated[list[Label | None], Meta(max_length=MAX_SAMPLES)]
+    details: bytes
     codec: int
     data: bytes
 
+    @property
+    def size_bytes(self) -> int:
+        return len(self.details) + len(self.data)
+
     @classmethod
-    def pack(cls, samples: Sequence[Sample], layout: Layout, release: int) -> "Samples":
+    def pack(cls, samples: Sequence[Sample], layout: Layout, fidelity: str = LOSSLESS) -> "Coded":
         samples = sorted(samples, key=lambda sample: sample.id)
-        ids = [0, *(sample.id for sample in samples)]
         names = {name: i for i, name in enumerate(dict.fromkeys(s.label for s in samples))}
-        largest = float(np.finfo(np.float16).max)
-        scores = np.clip([sample.score for sample in samples], -largest, largest)
+        details = [
+            *(after.id - before.id for before, after in itertools.pairwise(samples)),
+            *(names[s.label] for s in samples),
+            *(0 if s.audit_level is None else s.audit_level + 1 for s in samples),
+        ]
+        inputs = from_bytes(layout, b"".join(sample.raw for sample in samples))
         return cls(
-            release,
-            [after - before for before, after in itertools.pairwise(ids)],
+            len(samples),
+            samples[0].id,
             list(names),
-            [names[sample.label] for sample in samples],
-            scores.astype("<f2").tobytes(),
-            {i: s.audit_level for i, s in enumerate(samples) if s.audit_level is not None},
-            *codec.encode(from_bytes(layout, b"".join(sample.raw for sample in samples))),
+            pack_integers(np.array(details), _runs(len(samples))),
+            *codec.encode(inputs, layout, fidelity),
         )
 
     def unpack(self, layout: Layout) -> list[Sample]:
-        ids = list(itertools.accumulate(self.id_steps))
+        details = unpack_integers(self.details, _runs(self.count))
+        steps, labels, levels = (
+            run.tolist() for run in np.split(details, [self.count - 1, -self.count])
+        )
+        ids = list(itertools.accumulate(steps, initial=self.first_id))
         if (
-            len(self.labels) != len(ids)
-            or len(self.scores) != 2 * len(ids)
-            or max(self.labels) >= len(self.label_names)
+            details.min() < 0
             or ids[-1] >= 2**63
+            or max(labels) >= len(self.label_names)
+            or max(levels) > 64
         ):
-            raise ProtocolError("the ids, labels and scores of a batch do not match")
-        inputs = codec.decode(self.codec, self.data, layout, len(ids))
-        scores = np.nan_to_num(np.frombuffer(self.scores, "<f2")).tolist()
+            raise ProtocolError("the ids, labels or audit levels of a batch are out of range")
+        inputs, fidelity = codec.decode(self.codec, self.data, layout, self.count)
         return [
-            Sample(id_, row.tobytes(), self.label_names[label], score, self.audit_levels.get(i))
-            for i, (id_, row, label, score) in enumerate(
-                zip(ids, inputs, self.labels, scores, strict=True)
+            Sample(
+                id_, row.tobytes(), self.label_names[label], level - 1 if level else None, fidelity
             )
+            for id_, row, label, level in zip(ids, inputs, labels, levels, strict=True)
         ]
+
+
+def _runs(count: int) -> list[int]:
+    return [count - 1, count, count]
+
+
+class Samples(Message, frozen=True, tag=0):
+    """`release` chose them."""
+
+    release: Count
+    batches: Annotated[list[Coded], Meta(max_length=2)]
 
 
 class LateLabel(Message, frozen=True):

@@ -1,8 +1,8 @@
 """Patches: how a release travels, as its difference from a release that the site has, or from none.
 
 Training leaves each weight on a lattice, so a tensor is its base plus a step times small integers.
-A patch holds those integers, and the rest of the ONNX file compressed against the base. Applying one
-takes only exact arithmetic, and gives the very bytes that the coordinator hashed.
+A patch holds those integers, and the rest of the ONNX file compressed against the base. Applying
+one takes only exact arithmetic, and gives the very bytes that the coordinator hashed.
 """
 
 from typing import Annotated, Literal
@@ -11,10 +11,10 @@ import msgspec
 import numpy as np
 import zstandard
 
+from siftline_common.compression import decompress
 from siftline_common.entropy import unpack_integers
 from siftline_common.errors import ProtocolError
 from siftline_common.release.manifest import MAX_MODEL_BYTES
-from siftline_common.samples.codec import decompress
 from siftline_common.schema import Array
 
 Place = Annotated[int, msgspec.Meta(ge=0, le=MAX_MODEL_BYTES)]

@@ -13,13 +13,11 @@ def answers(model: Model, inputs: Array) -> Array:
     return np.asarray(np.array(model.schema.classes, object)[probabilities.argmax(axis=1)])
 
 
-def accuracy(
-    model: Model, inputs: Array, labels: Array, weights: Array | None = None
-) -> float | None:
+def accuracy(model: Model, inputs: Array, labels: Array) -> float | None:
     """Over the samples that have a label. None if none has."""
     labelled = np.flatnonzero(labels)
     if not len(labelled):
         return None
     truth = np.array(respelled(labels[labelled], model.schema.classes), object)
     correct = answers(model, inputs)[labelled] == truth
-    return float(np.average(correct, weights=None if weights is None else weights[labelled]))
+    return float(correct.mean())

@@ -1,51 +1,67 @@
-"""Coding a batch of prepared samples for the link, without loss."""
+"""Coding a batch of prepared samples for the link, at a named fidelity."""
+
+from typing import Protocol
 
 import numpy as np
-import zstandard
 
 from siftline_common.errors import ProtocolError
-from siftline_common.schema import MAX_SAMPLE_BYTES, Array, Layout, sample_bytes
-
-MAX_BATCH_BYTES = 2 * MAX_SAMPLE_BYTES  # once decoded
-_PIXELS, _PLANES = 0, 1
-
-
-def encode(inputs: Array) -> tuple[int, bytes]:
-    """The codec's number, and the coded batch."""
-    if inputs.dtype == np.uint8:
-        return _PIXELS, compress(inputs.tobytes())
-    # Like bytes of like columns compress well side by side: signs and exponents hardly vary.
-    planes = inputs.astype("<f4").reshape(len(inputs), -1).view(np.uint8).T
-    return _PLANES, compress(planes.tobytes())
+from siftline_common.samples.array_codecs import Packed, Steps
+from siftline_common.samples.image_codecs import Levels, Sheet
+from siftline_common.schema import Array, Layout
+from siftline_common.site_settings import LOSSLESS
 
 
-def decode(codec: int, data: bytes, layout: Layout, count: int) -> Array:
-    size = count * sample_bytes(layout)
-    if size > MAX_BATCH_BYTES:
-        raise ProtocolError(f"a batch of {size} bytes is over the limit")
-    if codec != (_PIXELS if layout.dtype is np.uint8 else _PLANES):
-        raise ProtocolError(f"codec {codec} is unknown, or does not fit this project's samples")
-    raw = np.frombuffer(decompress(data, size), np.uint8)
-    if len(raw) != size:
-        raise ProtocolError("the samples do not have this project's shape")
-    if codec == _PLANES:
-        raw = np.ascontiguousarray(raw.reshape(-1, count).T).view("<f4")
-        if np.isinf(raw).any():
-            raise ProtocolError("a sample holds an infinite value")
-    return raw.reshape(count, *layout.shape)
+class Codec(Protocol):
+    def most(self, layout: Layout) -> int:
+        """The largest batch that it takes: 0 if it is not for such samples."""
+
+    def encode(self, inputs: Array, layout: Layout) -> bytes | None:
+        """None if it cannot code these values."""
+
+    def decode(self, data: bytes, layout: Layout, count: int) -> Array: ...
 
 
-def compress(raw: bytes) -> bytes:
-    return zstandard.compress(raw, level=9)
+# A codec's number on the wire is its position here, so new ones go at the end.
+CODECS: list[tuple[str, Codec]] = [
+    (LOSSLESS, Packed()),
+    (LOSSLESS, Sheet()),
+    (LOSSLESS, Steps()),
+    *((f"{levels} levels", Levels(levels)) for levels in (8, 4, 3, 2)),
+    *((f"AVIF {quality}", Sheet(quality)) for quality in (85, 70, 55, 40)),
+    *((f"steps of 1/{2**bits}", Steps(bits)) for bits in (8, 6, 4, 2)),
+]
 
 
-def decompress(
-    data: bytes, limit_bytes: int, dictionary: zstandard.ZstdCompressionDict | None = None
-) -> bytes:
-    try:
-        # The frame states its size, and the decoder holds it to that.
-        if not 0 <= zstandard.frame_content_size(data) <= limit_bytes:
-            raise ProtocolError("compressed data is larger than it may be")
-        return zstandard.ZstdDecompressor(dictionary).decompress(data)
-    except zstandard.ZstdError as error:
-        raise ProtocolError(f"compressed data is damaged: {error}") from error
+def fidelities(layout: Layout) -> list[str]:
+    """Those that such samples can travel at."""
+    return list(dict.fromkeys(name for name, codec in CODECS if codec.most(layout)))
+
+
+def largest_batch(layout: Layout, fidelity: str) -> int:
+    """0 for a fidelity that is unknown here, or not for such samples."""
+    most = max((codec.most(layout) for name, codec in CODECS if name == fidelity), default=0)
+    return min(most, Packed().most(layout))
+
+
+def encode(inputs: Array, layout: Layout, fidelity: str = LOSSLESS) -> tuple[int, bytes]:
+    """The number of the codec that does best, and its data. A lossless one wins a tie."""
+    coded = [
+        (number, data)
+        for number, (name, codec) in enumerate(CODECS)
+        if name in (LOSSLESS, fidelity) and len(inputs) <= codec.most(layout)
+        if (data := codec.encode(inputs, layout)) is not None
+    ]
+    return min(coded, key=lambda pair: len(pair[1]))
+
+
+def decode(number: int, data: bytes, layout: Layout, count: int) -> tuple[Array, str]:
+    """The samples, and their fidelity."""
+    if not 0 <= number < len(CODECS):
+        raise ProtocolError(f"codec {number} is unknown")
+    fidelity, codec = CODECS[number]
+    if count > min(codec.most(layout), largest_batch(layout, LOSSLESS)):
+        raise ProtocolError(f"codec {number} does not take {count} of this project's samples")
+    inputs = codec.decode(data, layout, count)
+    if inputs.dtype != np.uint8 and np.isinf(inputs).any():
+        raise ProtocolError("a sample holds an infinite value")
+    return inputs, fidelity

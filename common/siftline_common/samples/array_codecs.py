@@ -1,0 +1,146 @@
+"""Codecs for any batch's bytes, and for the numbers in tables and sequences."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from siftline_common.compression import compress, decompress
+from siftline_common.entropy import Coder, Decoder, Encoder, code_integers
+from siftline_common.errors import ProtocolError
+from siftline_common.schema import MAX_SAMPLE_BYTES, Array, Images, Layout, Table, sample_bytes
+
+_CODED_VALUES = 200_000  # the coder runs in Python
+_DECIMALS = 6
+_DECIMAL_STEPS = 1 / 10 ** np.arange(_DECIMALS + 1)
+_LARGEST_BITS = 40  # of a value in steps
+
+
+class Packed:
+    """Zstandard over the batch's bytes. It takes anything, and loses nothing."""
+
+    def most(self, layout: Layout) -> int:
+        return 2 * MAX_SAMPLE_BYTES // sample_bytes(layout)
+
+    def encode(self, inputs: Array, layout: Layout) -> bytes:
+        if isinstance(layout, Images):
+            return compress(inputs.tobytes())
+        # Like bytes of like columns compress well side by side: signs and exponents hardly vary.
+        return compress(inputs.astype("<f4").reshape(len(inputs), -1).view(np.uint8).T.tobytes())
+
+    def decode(self, data: bytes, layout: Layout, count: int) -> Array:
+        size = count * sample_bytes(layout)
+        raw = np.frombuffer(decompress(data, size), np.uint8)
+        if len(raw) != size:
+            raise ProtocolError("the samples do not have this project's shape")
+        if not isinstance(layout, Images):
+            raw = np.ascontiguousarray(raw.reshape(-1, count).T).view("<f4")
+        return raw.reshape(count, *layout.shape)
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Each column, or channel, as whole numbers of a step of its own.
+
+    With `bits`, the step is a power of two near the column's spread in this batch over 2 ** bits,
+    so it follows drift. Categories and missing values stay exact. Without `bits`, the step is the
+    power of ten at which the values were written, and `encode` gives up unless that loses nothing.
+    """
+
+    bits: int | None = None
+
+    def most(self, layout: Layout) -> int:
+        return 0 if isinstance(layout, Images) else _CODED_VALUES // math.prod(layout.shape)
+
+    def encode(self, inputs: Array, layout: Layout) -> bytes | None:
+        values = inputs.reshape(-1, layout.shape[-1]).T.astype(np.float64, order="C")
+        missing = np.isnan(values)
+        # A gap takes the column's middle value, which costs least.
+        ordered = np.sort(values, axis=1)
+        middle = np.nan_to_num(ordered[np.arange(len(values)), (~missing).sum(axis=1) // 2])
+        values = np.where(missing, middle[:, None], values)
+        if self.bits is None:
+            exponents = _decimal_exponents(values)
+        else:
+            exponents = _binary_exponents(values, middle, self.bits, layout)
+        steps = np.round(values / self._step(exponents))
+        if np.abs(steps).max() >= 2**_LARGEST_BITS:
+            return None
+        steps = steps.astype(np.int64)
+        if (
+            self.bits is None
+            and self._values(exponents, steps, missing).tobytes() != inputs.tobytes()
+        ):
+            return None
+        anchors = np.round(middle / self._step(exponents)[:, 0]).astype(np.int64)
+        if isinstance(layout, Table):
+            changes = steps - anchors[:, None]
+        else:  # a signal is closest to its own last value
+            changes = np.diff(steps, axis=1, prepend=anchors[:, None])
+        encoder = Encoder()
+        _code(encoder, exponents, anchors, changes, missing)
+        return encoder.finish()
+
+    def decode(self, data: bytes, layout: Layout, count: int) -> Array:
+        blank = np.zeros((layout.shape[-1], count * math.prod(layout.shape[:-1])), np.int64)
+        decoder = Decoder(data)
+        exponents, anchors, changes, missing = _code(
+            decoder, blank[:, 0], blank[:, 0], blank, blank
+        )
+        decoder.finish()
+        steps = anchors[:, None] + (
+            changes if isinstance(layout, Table) else changes.cumsum(axis=1)
+        )
+        return self._values(exponents, steps, missing).reshape(count, *layout.shape)
+
+    def _step(self, exponents: Array) -> Array:
+        if self.bits is None:
+            steps = _DECIMAL_STEPS[np.clip(-exponents, 0, _DECIMALS)]
+        else:
+            steps = np.ldexp(1.0, np.clip(exponents, -200, 200))
+        return np.asarray(steps)[:, None]
+
+    def _values(self, exponents: Array, steps: Array, missing: Array) -> Array:
+        largest = float(np.finfo(np.float32).max)
+        values = np.clip(steps * self._step(exponents), -largest, largest)
+        return np.where(missing, np.nan, values).T.astype(np.float32, order="C")
+
+
+def _code(
+    coder: Coder, exponents: Array, anchors: Array, changes: Array, missing: Array
+) -> tuple[Array, Array, Array, Array]:
+    columns, length = changes.shape
+    heads = np.concatenate([exponents, anchors, missing.any(axis=1)])
+    exponents, anchors, gappy = code_integers(coder, heads, [columns] * 3).reshape(3, -1)
+    rows = np.concatenate([changes, missing[gappy != 0]])
+    # A short column does not pay for a scale of its own.
+    sizes = [length] * len(rows) if length >= 4 else [changes.size, rows.size - changes.size]
+    rows = code_integers(coder, rows.ravel(), sizes).reshape(rows.shape)
+    missing = np.zeros(changes.shape, bool)
+    missing[gappy != 0] = rows[columns:]
+    return exponents, anchors, rows[:columns], missing
+
+
+def _decimal_exponents(values: Array) -> Array:
+    exponents = np.full(len(values), -_DECIMALS)
+    for decimals in reversed(range(_DECIMALS)):
+        exact = (values.round(decimals).astype(np.float32) == values).all(axis=1)
+        exponents[exact] = -decimals
+    return exponents
+
+
+def _binary_exponents(values: Array, middle: Array, bits: int, layout: Layout) -> Array:
+    # The median of the distances that are not zero, which neither outliers nor ties can spoil.
+    distances = np.sort(np.abs(values - middle[:, None]), axis=1)
+    ties = (distances == 0).sum(axis=1)
+    length = values.shape[1]
+    spread = distances[np.arange(len(values)), np.minimum((ties + length) // 2, length - 1)]
+    size = np.frexp(np.abs(values).max(axis=1))[1]
+    # A column that does not vary here says nothing of its scale, so it keeps 12 bits.
+    exponents = np.where(spread > 0, np.frexp(spread)[1] - bits, size - 12)
+    exponents = np.maximum(exponents, size - _LARGEST_BITS + 1)
+    whole = (values == values.round()).all(axis=1)
+    exponents[whole] = np.maximum(exponents[whole], 0)
+    if isinstance(layout, Table):
+        exponents[[column.categories is not None for column in layout.columns]] = 0
+    return np.asarray(exponents, np.int64)
