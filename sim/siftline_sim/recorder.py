@@ -96,6 +96,10 @@ class Recorder:
             )
             for i, (name, view) in enumerate(zip(plan.names, views, strict=True))
         ]
+        arrived = [
+            (plan.stream.labels[self.row_of[each.site - 1, each.sample.id]], each.sample.fidelity)
+            for each in self._store.samples.after(len(plan.initial))
+        ]
         result = Result(
             selector=scenario.selector_name,
             limit=scenario.limit,
@@ -114,9 +118,8 @@ class Recorder:
             releases=len(self._train_seconds),
             retrains=len(self._train_seconds) - 1,
             train_seconds=sum(self._train_seconds.values()),
-            samples_by_fidelity=dict(
-                Counter(s.sample.fidelity for s in self._store.samples.after(len(plan.initial)))
-            ),
+            samples_by_class=dict(Counter(label for label, _ in arrived if label)),
+            samples_by_fidelity=dict(Counter(fidelity for _, fidelity in arrived)),
             uplink_by_kind=dict(
                 sum((Counter(v.counters.uplink_by_kind) for v in views), Counter())
             ),

@@ -63,6 +63,7 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     releases: int
     retrains: int
     train_seconds: float
+    samples_by_class: dict[str, int]
     samples_by_fidelity: dict[str, int]
     uplink_by_kind: dict[str, int]
     downlink_by_kind: dict[str, int]

@@ -71,6 +71,7 @@ def make_result(**changes):
         "releases": 2,
         "retrains": 1,
         "train_seconds": 3.0,
+        "samples_by_class": {},
         "samples_by_fidelity": {},
         "uplink_by_kind": {"audit": 10_000, "samples": 40_000},
         "downlink_by_kind": {"releases": 200_000},
