@@ -68,6 +68,7 @@ def _trace(served: _Served, batch: Array) -> onnx.ModelProto:
             (torch.tensor(batch),),
             file,  # type: ignore[arg-type]
             dynamo=False,
+            do_constant_folding=False,  # it renames tensors, and a patch pairs them by name
             opset_version=OPSET,
             input_names=[INPUT],
             output_names=list(OUTPUTS),

@@ -10,13 +10,15 @@ from torch import Tensor
 
 from siftline_central.training.export import export
 from siftline_common.errors import InputError, SiftlineError
-from siftline_common.learning.fit import fit
+from siftline_common.learning.fit import fit, practice_batch
+from siftline_common.learning.lattice import rounded
 from siftline_common.learning.networks import Network
 from siftline_common.learning.settings import TrainingSettings
 from siftline_common.schema import Array, Schema
 
-WEIGHTS_FORMAT = "1"
+WEIGHTS_FORMAT = "2"
 _FORMAT_KEY = "siftline_format"
+_SERVED = "served."  # before the names of the rounded tensors, which the release holds
 
 
 def train_release(
@@ -41,9 +43,13 @@ def train_release(
     with _threads(settings.threads), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)  # layers draw their first weights from it
         network = Network(schema, settings.width)
-        warm = weights is not None and network.inherit(_load(weights))
+        trained, base = ({}, {}) if weights is None else _load(weights)
+        # Training goes on from the unrounded weights, so the errors of rounding do not add up.
+        warm = network.inherit(trained)
         fit(network, inputs, targets, settings, seed=seed, warm=warm)
-        return export(network, schema, inputs, number=number), _save(network)
+        samples = practice_batch(schema.layout, inputs, settings, seed=seed)
+        served = rounded(network, base if warm else {}, samples, settings.patch_bits)
+        return export(served, schema, inputs, number=number), _save(network, served)
 
 
 @contextmanager
@@ -56,13 +62,15 @@ def _threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def _save(network: Network) -> bytes:
-    state = {name: tensor.contiguous() for name, tensor in network.state_dict().items()}
+def _save(trained: Network, served: Network) -> bytes:
+    both = trained.state_dict() | served.state_dict(prefix=_SERVED)
+    state = {name: tensor.contiguous() for name, tensor in both.items()}
     # One key only: safetensors writes several in an order that changes from run to run.
     return safetensors.torch.save(state, metadata={_FORMAT_KEY: WEIGHTS_FORMAT})
 
 
-def _load(weights: bytes) -> dict[str, Tensor]:
+def _load(weights: bytes) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The state of the trained network, and of the served one."""
     try:
         state = safetensors.torch.load(weights)
     except safetensors.SafetensorError as error:
@@ -74,4 +82,5 @@ def _load(weights: bytes) -> dict[str, Tensor]:
         raise SiftlineError(
             f"the stored weights have format {found}, and this Siftline reads {WEIGHTS_FORMAT}"
         )
-    return state
+    served = {n.removeprefix(_SERVED): state.pop(n) for n in list(state) if n.startswith(_SERVED)}
+    return state, served

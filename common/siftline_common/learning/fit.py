@@ -3,7 +3,9 @@
 import math
 from itertools import islice
 
+import numpy as np
 import torch
+from torch import Tensor
 from torch.optim.swa_utils import update_bn
 
 from siftline_common.learning.augment import augment
@@ -11,11 +13,12 @@ from siftline_common.learning.lessons import Lessons
 from siftline_common.learning.networks import Network
 from siftline_common.learning.optimiser import Optimiser
 from siftline_common.learning.settings import TrainingSettings
-from siftline_common.schema import Array, Table
+from siftline_common.schema import Array, Layout, Table
 
 _FEWEST_STEPS = 100
 _BATCH_VALUES = 4_000_000  # a step holds several float copies of its batch
 _NORM_BATCHES = 20
+_PRACTICE_SAMPLES = 1024
 _WARM_UP = 0.1  # of the steps
 _WEIGHT_DECAY = 0.05
 _TABLE_WEIGHT_DECAY = 1.0  # augmentation does little for rows, so decay must hold them instead
@@ -59,6 +62,17 @@ def fit(
     plain = (torch.from_numpy(inputs[chosen]) for chosen in batches)
     update_bn(islice(plain, min(steps, _NORM_BATCHES)), network)
     network.eval()
+
+
+def practice_batch(
+    layout: Layout, inputs: Array, settings: TrainingSettings, *, seed: int
+) -> Tensor:
+    """One large batch, drawn evenly from `inputs` and augmented as in training."""
+    size = min(_PRACTICE_SAMPLES, max(4, 2 * _BATCH_VALUES // math.prod(layout.shape)))
+    generator = torch.Generator().manual_seed(seed)
+    chosen = torch.randperm(len(inputs), generator=generator).numpy()
+    batch = torch.from_numpy(inputs[np.resize(chosen, size)])
+    return augment(batch, layout, generator, flips=settings.flips is True)
 
 
 def _has_bfloat16() -> bool:

@@ -71,7 +71,8 @@ class _Pixels(nn.Module):
         self.register_buffer("centre", torch.zeros(channels))
 
     def calibrate(self, inputs: Array) -> None:
-        self.centre.copy_(torch.from_numpy(inputs.reshape(-1, len(self.centre)).mean(axis=0)))
+        means = inputs.reshape(-1, len(self.centre)).mean(axis=0)
+        self.centre.copy_(torch.from_numpy(means.round()))  # whole, so it seldom needs a patch
 
     def forward(self, inputs: Tensor) -> Tensor:
         pixels = inputs.float() if inputs.dim() == 4 else inputs.float().unsqueeze(3)

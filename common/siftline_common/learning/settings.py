@@ -21,6 +21,14 @@ class TrainingSettings(Struct, frozen=True, forbid_unknown_fields=True):
     width: Annotated[
         int, Meta(gt=0, description="Network size. More can learn more, and makes releases larger.")
     ] = 16
+    patch_bits: Annotated[
+        float,
+        Meta(
+            gt=0,
+            le=16,
+            description="Bits a weight in a release's patch. More follow training more closely.",
+        ),
+    ] = 1.6
     flips: Annotated[
         Literal["auto"] | bool,
         Meta(description="Also train on mirrored images. It helps photos and harms writing."),
