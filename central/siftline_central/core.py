@@ -55,6 +55,7 @@ class CoordinatorCore:
         self._dialer = Dialer(now, rng, _RECONNECT_S)
         self._last_job = store.history.last_job()
         self._running: JobRecord | None = None
+        self._waiting: Trained | None = None  # a release that is not worth its bytes yet
         self._last_command = 0
         self._asked: list[int] = []  # Retrain commands that wait for the next job
         self._promised: list[int] = []  # and those that the running job will answer
@@ -70,6 +71,8 @@ class CoordinatorCore:
             self._serve_commands()
             if self._running is None and (self._asked or self._retrain_is_due(wall)):
                 actions.append(self._begin_job(wall))
+            if self._waiting and not self._reason_to_wait(self._waiting.release, wall):
+                self._issue(self._waiting, self._last_job, now, wall)
             if not self._dialer.connected and now >= self._dialer.due_at:
                 actions.append(self._dialer.dial(now))
             actions += self._fleet.flush(now)
@@ -139,7 +142,7 @@ class CoordinatorCore:
 
     def _begin_job(self, wall: float) -> TrainJob:
         self._running = JobRecord(wall, self._store.samples.labels_taken())
-        self._promised, self._asked = self._asked, []
+        self._promised, self._asked, self._waiting = self._asked, [], None
         number = self._fleet.highest_release + 1
         log.info("training release %d", number)
         self._store.history.set_training(number)
@@ -164,22 +167,30 @@ class CoordinatorCore:
 
     def _end_job(self, result: JobResult, now: float, wall: float) -> None:
         assert self._running is not None
-        if isinstance(result, Trained) and (reason := self._reason_to_wait(result.release, wall)):
-            log.info("release %d waits: %s", result.release.number, reason)
-            job = JobRecord(self._running.began_at, self._last_job.labels_taken, waits=reason)
-        elif isinstance(result, Trained):
-            release = self._store.history.add_release(result, Issue(wall, self._fleet.seen))
-            log.info("issued release %d, from %d samples", release.number, release.training_samples)
-            self._fleet.roll_out(release, now)
-            job = msgspec.structs.replace(self._running, release=release.number)
-        else:
+        job, self._running = self._running, None
+        self._store.history.set_training(None)
+        if isinstance(result, JobFailed):
             log.error("training failed: %s", result.reason)
             # Its labels are still unlearnt, so they count toward the next try.
-            job = JobRecord(
-                self._running.began_at, self._last_job.labels_taken, None, result.reason
+            self._record(
+                JobRecord(job.began_at, self._last_job.labels_taken, failure=result.reason)
             )
+        elif reason := self._reason_to_wait(result.release, wall):
+            log.info("release %d waits: %s", result.release.number, reason)
+            self._waiting = result
+            self._record(msgspec.structs.replace(job, waits=reason))
+        else:
+            self._issue(result, job, now, wall)
+
+    def _issue(self, trained: Trained, job: JobRecord, now: float, wall: float) -> None:
+        release = self._store.history.add_release(trained, Issue(wall, self._fleet.seen))
+        log.info("issued release %d, from %d samples", release.number, release.training_samples)
+        self._fleet.roll_out(release, now)
+        self._waiting = None
+        self._record(JobRecord(job.began_at, job.labels_taken, release.number))
+
+    def _record(self, job: JobRecord) -> None:
         self._store.history.add_job(job)
-        self._store.history.set_training(None)
         for number in self._promised:
             self._store.commands.finish(number, Outcome(job.failure, job.release))
-        self._last_job, self._running = job, None
+        self._last_job, self._promised = job, []

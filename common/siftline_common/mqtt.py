@@ -1,6 +1,7 @@
 """The transport over a real broker, by paho."""
 
 import socket
+import ssl
 import threading
 from typing import Any
 
@@ -90,6 +91,8 @@ class _Connection:
             self._client.username_pw_set(broker.username, broker.password)
             self._client.connect(broker.host, broker.port, framing.KEEPALIVE_S)
         except (OSError, ValueError) as error:
+            if isinstance(error, ssl.SSLError | ConnectionResetError):
+                self._tell(Overhead())  # the broker was reached, and a TLS handshake is not free
             self._end(f"{broker}: {error}")
             return
         self._tell(Overhead(uplink_bytes=self._endpoint.connect_bytes))

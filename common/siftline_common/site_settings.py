@@ -89,14 +89,14 @@ class SiteSettings(msgspec.Struct, frozen=True):
         check_quantity(self, "report_every", parse_duration)
         check_quantity(self, "downlink", parse_rate, UNLIMITED)
         check_quantity(self, "data_cap", parse_rate, UNLIMITED)
-        if self.downlink_bytes_per_s < MIN_RATE_BYTES_PER_S:
-            raise InputError(f"downlink: give at least {format_rate(MIN_RATE_BYTES_PER_S)}")
         cap_bytes, period_s = self.data_cap_terms
         if cap_bytes < (least := wire.least_cap_bytes(period_s)):
             raise InputError(
                 f"a data cap of {self.data_cap} cannot keep a site connected; "
                 f"give more than {format_size(least)} for that period"
             )
+        if self.downlink_bytes_per_s < MIN_RATE_BYTES_PER_S:
+            raise InputError(f"downlink: give at least {format_rate(MIN_RATE_BYTES_PER_S)}")
         if self.selector not in SELECTORS:
             raise InputError(
                 f"unknown selector {self.selector!r}; {suggest(self.selector, SELECTORS)} "
@@ -125,7 +125,13 @@ class SiteSettings(msgspec.Struct, frozen=True):
 
     @property
     def downlink_bytes_per_s(self) -> float:
-        return _PLENTY if self.downlink == UNLIMITED else parse_rate(self.downlink)
+        """Releases get half of a data cap at most, or they would starve the samples."""
+        rate = _PLENTY if self.downlink == UNLIMITED else parse_rate(self.downlink)
+        return min(rate, self._cap_bytes_per_s / 2)
+
+    @property
+    def _cap_bytes_per_s(self) -> float:
+        return wire.cap_bucket(*self.data_cap_terms)[0]
 
     @property
     def downlink_burst_bytes(self) -> float:
@@ -134,13 +140,18 @@ class SiteSettings(msgspec.Struct, frozen=True):
     @property
     def data_cap_terms(self) -> tuple[float, float]:
         """Bytes, and the seconds that they are for."""
-        return (_PLENTY, 1) if self.data_cap == UNLIMITED else parse_allowance(self.data_cap)
+        if self.data_cap == UNLIMITED:
+            return _PLENTY, 1
+        cap_bytes, period_s = parse_allowance(self.data_cap)
+        # A cap must hold in the longest month too.
+        return cap_bytes, period_s * 31 / 30 if "month" in self.data_cap.lower() else period_s
 
     @property
     def linger_s(self) -> float:
         if self.linger != "auto":
             return parse_duration(self.linger)
-        return max(1.0, _WORTHWHILE_PARCEL_BYTES / self.rate_bytes_per_s)
+        capped = self._cap_bytes_per_s / 4  # a cap counts TCP and the answer too
+        return max(1.0, _WORTHWHILE_PARCEL_BYTES / min(self.rate_bytes_per_s, capped))
 
     @property
     def report_every_s(self) -> float:

@@ -1,9 +1,11 @@
 """Packing the best of the spool into a parcel of a given size."""
 
-from siftline_common.protocol.parcels import MAX_SAMPLES, Coded, Samples, encode_parcel
+from itertools import compress
+
+from siftline_common.protocol.parcels import MAX_SAMPLES, Coded, Sample, Samples, encode_parcel
 from siftline_common.release.runtime import Model
-from siftline_common.samples.codec import largest_batch
-from siftline_common.schema import sample_bytes
+from siftline_common.samples.codec import decode, largest_batch, spoiled
+from siftline_common.schema import Layout, from_bytes, sample_bytes
 from siftline_common.site_settings import LOSSLESS
 from siftline_edge.audit import Auditor
 from siftline_edge.outbox import Outbox, Outgoing
@@ -57,18 +59,36 @@ class Packer:
         while True:
             audits = self._auditor.due(count, audit_places)
             selected = self._spool.best(count - len(audits))
-            parts = [(audits, LOSSLESS), (selected, fidelity)]
-            if fidelity == LOSSLESS:
-                parts = [(audits + selected, LOSSLESS)]
-            batches = [Coded.pack(samples, layout, name) for samples, name in parts if samples]
+            batches, each = _coded(audits, selected, layout, fidelity)
             content = encode_parcel(Samples(model.number, batches))
             if len(content) <= room_bytes or count == 1:
                 break
             count = max(1, int(count * room_bytes / len(content)))
         if selected:
-            self._bytes_each[fidelity] = batches[-1].size_bytes / batches[-1].count
+            self._bytes_each[fidelity] = each
         self._state.share_credit -= count
         names = self._spool.remove(audits + selected)
         self._auditor.note_sent(len(audits), count, audit_places)
         audit_part = len(audits) * audit_places / (len(audits) * audit_places + len(selected))
         return self._outbox.add_samples(content, audits + selected, names, audit_part)
+
+
+def _coded(
+    audits: list[Sample], selected: list[Sample], layout: Layout, fidelity: str
+) -> tuple[list[Coded], float]:
+    """A lossless batch, a lossy one or both, and what a selected sample takes in them."""
+    coarse, exact = [], selected
+    if selected and fidelity != LOSSLESS:
+        selected = sorted(selected, key=lambda sample: sample.id)
+        coarse = [Coded.pack(selected, layout, fidelity)]
+        decoded, _ = decode(coarse[0].codec, coarse[0].data, layout, len(selected))
+        ruined = spoiled(from_bytes(layout, b"".join(sample.raw for sample in selected)), decoded)
+        exact = list(compress(selected, ruined))
+        if exact:
+            rest = list(compress(selected, ~ruined))
+            coarse = [Coded.pack(rest, layout, fidelity)] if rest else []
+    fine = [Coded.pack(audits + exact, layout)] if audits or exact else []
+    size_bytes = sum(b.size_bytes for b in coarse) + sum(
+        b.size_bytes * len(exact) / b.count for b in fine
+    )
+    return fine + coarse, size_bytes / max(1, len(selected))

@@ -9,7 +9,7 @@ import msgspec
 from siftline_common.database import open_database
 from siftline_common.errors import InputError, ProtocolError
 from siftline_common.protocol.invite import FirstModel, Invite
-from siftline_common.protocol.messages import Desired
+from siftline_common.protocol.messages import Desired, Offer
 from siftline_common.protocol.parcels import Tally
 from siftline_common.release.patch import apply_patch
 from siftline_common.site_settings import SiteSettings
@@ -93,6 +93,7 @@ class SiteState(msgspec.Struct):
     release_tokens: float = math.inf
     cap_tokens: float = math.inf
     short_of_bytes: bool = False
+    overtaken: Offer | None = None  # a release whose download goes on, though there is a newer one
     package: bytes = b""  # the tag of the one whose chunks are stored
     counters: Counters = msgspec.field(default_factory=Counters)
     desired: Desired | None = None

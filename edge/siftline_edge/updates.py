@@ -52,12 +52,15 @@ class Updates:
             return False
         if desired.settings.share != self._state.settings.share:
             self._state.share_credit = 0  # it was earned under the old share
+        # Or releases that come faster than the site can download would never reach it.
+        begun = self._wanted if self._held else None
+        self._state.overtaken = begun if begun and begun.number < desired.release.number else None
         self._state.desired = desired
         self._state.desired_tag = tag_of(signed.desired)
         if not earlier or earlier.release != desired.release:
             self._failures = 0
             self._state.note_problem("release", "")
-            if self._wanted:
+            if self._wanted and not self._state.overtaken:
                 self._recall(desired.release.digest)
         return True
 
@@ -83,6 +86,9 @@ class Updates:
             or chunk.index >= _chunk_count(package)
         ):
             return
+        if not chunk.data:  # the coordinator no longer has it
+            self._state.overtaken = None
+            return
         self._database.execute("REPLACE INTO chunks VALUES (?, ?)", [chunk.index, chunk.data])
         self._held.add(chunk.index)
         if len(self._held) < _chunk_count(package):
@@ -90,6 +96,7 @@ class Updates:
         rows = self._database.execute("SELECT data FROM chunks ORDER BY position")
         patch = b"".join(row[0] for row in rows)
         self._discard_chunks()
+        self._state.overtaken = None
         base = self._stored(self.model.digest) if package.base and self.model else None
         try:
             self._swap(apply_patch(base or b"", patch), offer.digest)
@@ -114,6 +121,8 @@ class Updates:
     @property
     def _wanted(self) -> Offer | None:
         desired = self._state.desired
+        if self._state.overtaken:
+            return self._state.overtaken
         if desired is None or self._failures >= _DOWNLOAD_ATTEMPTS:
             return None
         return (

@@ -134,8 +134,14 @@ def test_a_release_that_gains_too_little_for_its_bytes_waits_unless_it_is_asked_
 
 
 def test_the_policy_issues_no_more_than_the_downlink_budget_earns(rig):
-    rig = rig(rounds=None, retraining__every="1h", site__downlink="10kB/day")
-    data = points(3000, seed=1)
+    rig = rig(
+        rounds=None, retraining__every="1h", retraining__min_gain=0, site__downlink="10kB/day"
+    )
+    data = points(300, seed=1)
     rig.predict(data.inputs, data.labels)
     rig.wait(1.5 * HOUR)
     assert "downlink budget" in rig.store.history.last_job().waits
+    rig.wait(4 * 24 * HOUR)
+    assert rig.state.release == 2
+    jobs = rig.store.transaction.execute("SELECT count(*) FROM jobs").fetchone()
+    assert jobs == (3,)  # the first release, the one that waited, and its issue: no more training

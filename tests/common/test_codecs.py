@@ -98,3 +98,20 @@ def test_camera_metadata_is_in_nothing_that_is_sent():
     inputs = prepare(layout, photo.getvalue())
     for _, each in codec.CODECS:
         assert not each.most(layout) or b"Secret" not in each.encode(inputs, layout)
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        [*np.linspace(17, 23, 45), *[-9999] * 55],
+        [*np.linspace(17, 23, 99), 9.97e36],
+        [*[0] * 90, 1, 2, 3, *[999] * 7],
+        [20.5, -9999.5],
+        [51.5074] * 9,
+    ],
+)
+def test_markers_for_missing_values_do_not_flatten_a_column(column):
+    layout, rows = Table((Column("x"),)), np.array(column, np.float32)[:, None]
+    decoded, _ = codec.decode(*codec.encode(rows, layout, "steps of 1/64"), layout, len(rows))
+    ordinary = np.abs(rows) < 100
+    assert np.abs(decoded - rows)[ordinary].max() <= 0.02

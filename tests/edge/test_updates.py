@@ -97,7 +97,7 @@ def downloaded(rig, act):
 
 
 def test_a_site_that_missed_releases_gets_one_patch_on_the_release_that_it_has(rig):
-    rig = rig(data=points(200, columns=200), training__steps=5)
+    rig = rig(data=points(200, columns=2000), training__steps=5)
     rig.site.link.cut(until=rig.fleet.clock.now + HOUR)
     for _ in range(3):
         rig.fleet.command(Retrain())
@@ -109,7 +109,7 @@ def test_a_site_that_missed_releases_gets_one_patch_on_the_release_that_it_has(r
 
 
 def test_a_site_whose_base_is_damaged_falls_back_on_the_whole_model(rig):
-    rig = rig(data=points(200, columns=200), training__steps=5)
+    rig = rig(data=points(200, columns=2000), training__steps=5)
     with rig.site.database as database:
         database.execute("UPDATE models SET onnx = zeroblob(length(onnx))")
     rig.retrain()
@@ -127,4 +127,13 @@ def test_releases_wait_for_the_downlink_budget_and_samples_do_not(rig):
     rig.predict(points(1, columns=4000).inputs)
     rig.wait(60)
     assert (rig.state.release, rig.counters.acknowledged) == (1, 1)
+    rig.fleet.settle()
+
+
+def test_releases_that_come_faster_than_a_site_downloads_still_reach_it(rig):
+    rig = rig(data=points(200, columns=4000), link__rate="200B/s", training__steps=1)
+    for _ in range(6):
+        rig.fleet.command(Retrain())
+        rig.wait(rig.store.history.latest().size_bytes / 200 / 2)
+    assert rig.state.release > 1
     rig.fleet.settle()

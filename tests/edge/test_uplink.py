@@ -2,11 +2,14 @@ import itertools
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from siftline_common import wire
 from siftline_common.protocol.framing import MAX_PACKET_BYTES
 from siftline_common.protocol.messages import CheckIn, Piece
 from siftline_common.samples import codec
+from siftline_common.samples.readers import Dataset
+from siftline_common.schema import Images
 from tests.rigs import points
 
 HOUR, DAY = 3600, 86_400
@@ -220,3 +223,15 @@ def test_a_data_cap_holds_over_every_window_in_both_directions(rig):
     sizes = np.array([wire.packet_bytes(size, False) * (1 + (size == 2)) for _, size in packets])
     busiest = max(sizes[(start <= times) & (times <= start + DAY)].sum() for start in times)
     assert 350_000 < busiest <= 500_000  # once its burst is spent, a site earns 380 kB a day
+
+
+def test_an_image_that_the_chosen_fidelity_would_ruin_travels_lossless(rig):
+    bright = np.random.default_rng(0).integers(0, 2, (200, 8, 8), dtype=np.uint8) * 255
+    labels = np.where(bright[:, 0, 0], "on", "off").astype(object)
+    rig = rig(data=Dataset(Images((8, 8)), bright, labels), budget="10kB/day", site__audit_share=0)
+    rig.state.desired = replace(rig.state.desired, fidelity="2 levels")
+    rig.site.predict(np.concatenate([bright, bright // 6]), None)
+    rig.wait(DAY)
+    arrived = {(max(sample.raw), sample.fidelity) for sample in rig.stored().values()}
+    assert (42, "lossless") in arrived
+    assert {brightest for brightest, _ in arrived} == {42, 255}

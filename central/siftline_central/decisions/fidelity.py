@@ -21,8 +21,14 @@ _BATCH_SAMPLES = 32
 _TRIAL_SAMPLES, _TRIAL_BYTES = 128, 300_000
 
 
-def trial_samples(layout: Layout) -> int:
-    return max(4, min(_TRIAL_SAMPLES, _TRIAL_BYTES // sample_bytes(layout)))
+def trial_rows(targets: Array, layout: Layout, rng: np.random.Generator) -> Array:
+    """Samples to measure on, with the classes drawn evenly so that rare ones count."""
+    count = max(4, min(_TRIAL_SAMPLES, _TRIAL_BYTES // sample_bytes(layout)))
+    chances = 1 / np.bincount(targets)[targets]
+    rows = rng.choice(
+        len(targets), min(count, len(targets)), replace=False, p=chances / chances.sum()
+    )
+    return np.sort(rows)
 
 
 def choose_fidelity(model: Model, inputs: Array, targets: Array, bytes_per_seen: float) -> str:

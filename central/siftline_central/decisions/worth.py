@@ -1,4 +1,4 @@
-"""Whether a release is worth its bytes now. If not, the next retrain tries again."""
+"""Whether a release is worth its bytes now."""
 
 import math
 

@@ -107,12 +107,12 @@ class History:
         return bytes(self._database.execute(query, [tag]).fetchone()[0])
 
     def chunks(self, tag: bytes, indexes: list[int]) -> dict[int, bytes]:
-        """Those of the chunks asked for that exist."""
+        """Those of the chunks asked for that exist, or one empty chunk if the package is gone."""
         row = self._database.execute(
             "SELECT position FROM packages WHERE tag = ?", [tag]
         ).fetchone()
         if row is None:
-            return {}
+            return {0: b""}
         with self._database.blobopen("packages", "patch", row[0], readonly=True) as packed:
             chunks = {}
             for index in indexes:

@@ -34,6 +34,7 @@ class Index:
     labels: Array
     audit_levels: Array
     lossless: Array
+    releases: Array  # that served when each was sent
 
 
 class SampleStore:
@@ -109,12 +110,16 @@ class SampleStore:
 
     def _index(self, condition: str) -> Index:
         rows = self._database.execute(
-            "SELECT position, label, coalesce(audit_level, 0), fidelity FROM samples "
+            "SELECT position, label, coalesce(audit_level, 0), fidelity, release FROM samples "
             f"WHERE label IS NOT NULL AND {condition} ORDER BY position"
         ).fetchall()
-        positions, labels, levels, fidelities = np.array(rows, object).reshape(-1, 4).T
+        positions, labels, levels, fidelities, releases = np.array(rows, object).reshape(-1, 5).T
         return Index(
-            positions.astype(np.int64), labels, levels.astype(np.int64), fidelities == LOSSLESS
+            positions.astype(np.int64),
+            labels,
+            levels.astype(np.int64),
+            fidelities == LOSSLESS,
+            releases.astype(np.int64),
         )
 
     def _last_position(self) -> int:

@@ -5,7 +5,7 @@ from collections import Counter
 
 import numpy as np
 
-from siftline_central.decisions.fidelity import choose_fidelity, trial_samples
+from siftline_central.decisions.fidelity import choose_fidelity, trial_rows
 from siftline_central.decisions.worth import hoped_gain
 from siftline_central.jobs import TrainJob
 from siftline_central.store.database import Store
@@ -56,7 +56,7 @@ def run_job(store: Store, job: TrainJob) -> Trained:
     fidelity = LOSSLESS
     exact = np.flatnonzero(index.lossless[rows])
     if job.bytes_per_seen is not None and len(exact):
-        trial = np.sort(rng.permutation(exact)[: trial_samples(layout)])
+        trial = exact[trial_rows(targets[exact], layout, rng)]
         fidelity = choose_fidelity(model, inputs[trial], targets[trial], job.bytes_per_seen)
 
     patches = {b"": make_patch(None, onnx)}
@@ -70,6 +70,7 @@ def run_job(store: Store, job: TrainJob) -> Trained:
     weighing = 2.0**audits.audit_levels
     right = _right(store, model, audits)
     served_right = _right(store, Model(history.model(base.number)), audits) if base else right
+    recent = audits.releases >= (job.base or 0)  # older traffic would dilute a gain on new drift
     release = Release(
         offer=Offer(job.number, model.digest, packages),
         classes=classes,
@@ -78,7 +79,7 @@ def run_job(store: Store, job: TrainJob) -> Trained:
         train_seconds=time.perf_counter() - began,
         audit_samples=len(right),
         audit_accuracy=float(np.average(right, weights=weighing)) if len(right) else None,
-        hoped_gain=hoped_gain(served_right, right, weighing),
+        hoped_gain=hoped_gain(served_right[recent], right[recent], weighing[recent]),
     )
     return Trained(release, compress(onnx), weights, list(patches.values()))
 

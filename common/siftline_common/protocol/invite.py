@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from siftline_common.budget import RESERVE_BYTES
 from siftline_common.database import write_private
 from siftline_common.errors import InputError
 from siftline_common.protocol.framing import Broker, Endpoint, Topics
@@ -37,7 +38,12 @@ class Invite(msgspec.Struct, frozen=True):
     model: FirstModel | None = None
 
     def __post_init__(self) -> None:
-        Broker.from_url(self.broker)
+        if self.settings.burst_bytes < (
+            least := 2 * (self.endpoint.handshake_bytes + RESERVE_BYTES)
+        ):
+            raise InputError(
+                f"the broker's login is so long that site.burst must be {least}B or more"
+            )
 
     def __repr__(self) -> str:
         return f"<Invite for {self.site!r}>"

@@ -56,13 +56,12 @@ class Steps:
         values = inputs.reshape(-1, layout.shape[-1]).T.astype(np.float64, order="C")
         missing = np.isnan(values)
         # A gap takes the column's middle value, which costs least.
-        ordered = np.sort(values, axis=1)
-        middle = np.nan_to_num(ordered[np.arange(len(values)), (~missing).sum(axis=1) // 2])
+        middle = np.nan_to_num(_lower_median(values))
         values = np.where(missing, middle[:, None], values)
         if self.bits is None:
             exponents = _decimal_exponents(values)
         else:
-            exponents = _binary_exponents(values, middle, self.bits, layout)
+            exponents = _binary_exponents(values, self.bits, layout)
         steps = np.round(values / self._step(exponents))
         if np.abs(steps).max() >= 2**_LARGEST_BITS:
             return None
@@ -129,16 +128,24 @@ def _decimal_exponents(values: Array) -> Array:
     return exponents
 
 
-def _binary_exponents(values: Array, middle: Array, bits: int, layout: Layout) -> Array:
-    # The median of the distances that are not zero, which neither outliers nor ties can spoil.
-    distances = np.sort(np.abs(values - middle[:, None]), axis=1)
-    ties = (distances == 0).sum(axis=1)
-    length = values.shape[1]
-    spread = distances[np.arange(len(values)), np.minimum((ties + length) // 2, length - 1)]
-    size = np.frexp(np.abs(values).max(axis=1))[1]
-    # A column that does not vary here says nothing of its scale, so it keeps 12 bits.
-    exponents = np.where(spread > 0, np.frexp(spread)[1] - bits, size - 12)
-    exponents = np.maximum(exponents, size - _LARGEST_BITS + 1)
+def _lower_median(values: Array) -> Array:
+    """Of each row, leaving out NaNs."""
+    present = (~np.isnan(values)).sum(axis=1)
+    return np.asarray(np.sort(values, axis=1)[np.arange(len(values)), (present - 1) // 2])
+
+
+def _binary_exponents(values: Array, bits: int, layout: Layout) -> Array:
+    # Each value counts once, or a marker such as −9999 in most rows would set the step.
+    distinct = np.sort(values, axis=1)
+    distinct[:, 1:][np.diff(distinct, axis=1) == 0] = np.nan
+    distances = np.abs(distinct - _lower_median(distinct)[:, None])
+    spread, size = (
+        _lower_median(np.where(d == 0, np.nan, d)) for d in (distances, np.abs(distinct))
+    )
+    # A column that does not vary here says nothing of its scale, so it keeps all 24 bits.
+    exponents = np.where(
+        np.isnan(spread), np.frexp(size)[1] - 24, np.frexp(np.fmin(spread, size))[1] - bits
+    )
     whole = (values == values.round()).all(axis=1)
     exponents[whole] = np.maximum(exponents[whole], 0)
     if isinstance(layout, Table):

@@ -10,6 +10,8 @@ from siftline_common.samples.image_codecs import Levels, Sheet
 from siftline_common.schema import Array, Layout
 from siftline_common.site_settings import LOSSLESS
 
+_MOST_ERROR = 0.5  # of an image's own contrast
+
 
 class Codec(Protocol):
     def most(self, layout: Layout) -> int:
@@ -65,3 +67,16 @@ def decode(number: int, data: bytes, layout: Layout, count: int) -> tuple[Array,
     if inputs.dtype != np.uint8 and np.isinf(inputs).any():
         raise ProtocolError("a sample holds an infinite value")
     return inputs, fidelity
+
+
+def spoiled(inputs: Array, decoded: Array) -> Array:
+    """Which images coding has ruined: a dark one rounded to black, say.
+
+    A fidelity is chosen on past samples, and new ones may be nothing like them. Numbers need no
+    such check, as their steps follow each batch.
+    """
+    if inputs.dtype != np.uint8:
+        return np.zeros(len(inputs), bool)
+    pixels = inputs.reshape(len(inputs), -1).astype(np.float32)
+    errors = pixels - decoded.reshape(pixels.shape)
+    return np.asarray(np.sqrt((errors**2).mean(axis=1)) > _MOST_ERROR * pixels.std(axis=1))
