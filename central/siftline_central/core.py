@@ -11,7 +11,6 @@ ahead of its store, and the shell must build a new core.
 import logging
 import math
 import random
-from collections import Counter
 from collections.abc import Iterable
 
 import msgspec
@@ -146,11 +145,9 @@ class CoordinatorCore:
         number = self._fleet.highest_release + 1
         log.info("training release %d", number)
         self._store.history.set_training(number)
-        kept = self._store.history.numbers()
-        served = Counter(site.release for site in self._fleet.sites)
-        held = [kept[0], *(n for n, _ in served.most_common() if n and n in kept[1:])]
+        base = self._store.history.latest().number
         uplink_bytes, seen = sum(site.uplink_bytes for site in self._fleet.sites), self._fleet.seen
-        return plan_job(self._settings, number, held, uplink_bytes / seen if seen else 0)
+        return plan_job(self._settings, number, base, uplink_bytes / seen if seen else 0)
 
     def _reason_to_wait(self, release: Release, wall: float) -> str:
         last = self._store.history.latest().issue

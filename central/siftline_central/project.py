@@ -141,7 +141,7 @@ def invite_site(folder: Path, name: str, broker: str = "", *, with_model: bool =
         if not with_model:
             return invite
         offer = store.history.latest().offer
-        model = FirstModel(offer.digest, store.history.patch(offer.packages[0].tag))
+        model = FirstModel(offer.digest, store.history.package(offer.packages[0].tag))
         return msgspec.structs.replace(invite, model=model)
 
 

@@ -11,7 +11,7 @@ from siftline_common.errors import InputError, ProtocolError
 from siftline_common.protocol.invite import FirstModel, Invite
 from siftline_common.protocol.messages import Desired, Offer
 from siftline_common.protocol.parcels import Tally
-from siftline_common.release.patch import apply_patch
+from siftline_common.release.patch import apply_package
 from siftline_common.site_settings import SiteSettings
 
 FILE = "agent.db"
@@ -151,7 +151,7 @@ def open_site(folder: Path, invite: Invite | None, *, durable: bool = True) -> s
 def _store_first_model(database: sqlite3.Connection, model: FirstModel) -> None:
     """The core verifies it at its start, as it does any stored model."""
     try:
-        onnx = apply_patch(b"", model.patch)
+        onnx = apply_package(b"", model.package)
     except ProtocolError as error:
         raise InputError(f"the model in the invite is damaged: {error}") from error
     database.execute("REPLACE INTO models VALUES (NULL, ?, ?)", [model.digest, onnx])

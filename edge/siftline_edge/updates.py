@@ -16,7 +16,7 @@ from siftline_common.protocol.messages import (
 )
 from siftline_common.protocol.sealing import verify
 from siftline_common.release.manifest import digest_of
-from siftline_common.release.patch import apply_patch
+from siftline_common.release.patch import apply_package
 from siftline_common.release.runtime import Model, ModelLoader
 from siftline_edge.state import SiteState
 
@@ -94,12 +94,12 @@ class Updates:
         if len(self._held) < _chunk_count(package):
             return
         rows = self._database.execute("SELECT data FROM chunks ORDER BY position")
-        patch = b"".join(row[0] for row in rows)
+        content = b"".join(row[0] for row in rows)
         self._discard_chunks()
         self._state.overtaken = None
         base = self._stored(self.model.digest) if package.base and self.model else None
         try:
-            self._swap(apply_patch(base or b"", patch), offer.digest)
+            self._swap(apply_package(base or b"", content), offer.digest)
         except (ProtocolError, ReleaseError) as error:
             self._failures += 1
             problem = f"release {offer.number} was refused: {error}"
@@ -107,7 +107,7 @@ class Updates:
             self._state.note_problem("release", problem)
 
     def _package(self) -> Package | None:
-        """What to download: a patch on the serving model, or after a failure the whole model."""
+        """What to download: patches on the serving model, or after a failure the whole model."""
         if (offer := self._wanted) is None:
             return None
         package = offer.package_for(

@@ -7,7 +7,7 @@ from siftline_common.compression import compress
 from siftline_common.protocol.messages import Chunk, Fetch, Offer, Package, State
 from siftline_common.protocol.sealing import sign
 from siftline_common.release.manifest import digest_of
-from siftline_common.release.patch import Patch
+from siftline_common.release.patch import Patch, extended
 from siftline_common.transport import Received
 from tests.rigs import points
 
@@ -50,7 +50,7 @@ def test_the_previous_model_is_kept_and_returns_without_a_download(rig):
 )
 def test_a_bad_release_never_serves_and_is_not_fetched_for_ever(rig, signed, cause):
     rig = rig()
-    patch = msgspec.msgpack.encode(Patch(1, [], b"", compress(b"no model")))
+    patch = extended(None, msgspec.msgpack.encode(Patch(1, [], b"", compress(b"no model"))))
     desire(rig, release=Offer(2, digest_of(signed), [Package(b"", b"tag", len(patch))]))
     for _ in range(2):
         tell(rig, Chunk(b"tag", 0, patch))
@@ -96,10 +96,10 @@ def downloaded(rig, act):
     return rig.counters.downlink_by_kind["releases"] - before
 
 
-def test_a_site_that_missed_releases_gets_one_patch_on_the_release_that_it_has(rig):
-    rig = rig(data=points(200, columns=2000), training__steps=5)
+def test_a_site_that_missed_releases_gets_their_patches_and_not_the_whole_model(rig):
+    rig = rig(data=points(200, columns=400), training__steps=5)
     rig.site.link.cut(until=rig.fleet.clock.now + HOUR)
-    for _ in range(3):
+    for _ in range(2):
         rig.fleet.command(Retrain())
         rig.wait(100)
     offer = rig.store.history.latest().offer
@@ -109,7 +109,7 @@ def test_a_site_that_missed_releases_gets_one_patch_on_the_release_that_it_has(r
 
 
 def test_a_site_whose_base_is_damaged_falls_back_on_the_whole_model(rig):
-    rig = rig(data=points(200, columns=2000), training__steps=5)
+    rig = rig(data=points(200, columns=400), training__steps=5)
     with rig.site.database as database:
         database.execute("UPDATE models SET onnx = zeroblob(length(onnx))")
     rig.retrain()
@@ -131,7 +131,7 @@ def test_releases_wait_for_the_downlink_budget_and_samples_do_not(rig):
 
 
 def test_releases_that_come_faster_than_a_site_downloads_still_reach_it(rig):
-    rig = rig(data=points(200, columns=4000), link__rate="200B/s", training__steps=1)
+    rig = rig(data=points(200, columns=2000), link__rate="200B/s", training__steps=1)
     for _ in range(6):
         rig.fleet.command(Retrain())
         rig.wait(rig.store.history.latest().size_bytes / 200 / 2)

@@ -39,7 +39,8 @@ CREATE INDEX samples_label ON samples (label, audit_level);
 CREATE TABLE releases (
     number INTEGER PRIMARY KEY, record BLOB NOT NULL, packed BLOB NOT NULL, weights BLOB NOT NULL);
 CREATE TABLE packages (
-    position INTEGER PRIMARY KEY, release INTEGER NOT NULL, tag BLOB NOT NULL, patch BLOB NOT NULL);
+    position INTEGER PRIMARY KEY, release INTEGER NOT NULL, tag BLOB NOT NULL,
+    content BLOB NOT NULL);
 CREATE TABLE jobs (number INTEGER PRIMARY KEY, record BLOB NOT NULL);
 CREATE TABLE commands (
     number INTEGER PRIMARY KEY AUTOINCREMENT, command BLOB NOT NULL, outcome BLOB);

@@ -44,12 +44,12 @@ class Release(msgspec.Struct, frozen=True):
 
 
 class Trained(msgspec.Struct, frozen=True, tag=True):
-    """A release, its compressed ONNX file, its master weights, and each package's patch."""
+    """A release, its compressed ONNX file, its master weights, and each package's bytes."""
 
     release: Release
     packed: bytes
     weights: bytes
-    patches: list[bytes]
+    packages: list[bytes]
 
 
 class JobRecord(msgspec.Struct, frozen=True):
@@ -75,8 +75,8 @@ class History:
         self._database.executemany(
             "INSERT INTO packages VALUES (NULL, ?, ?, ?)",
             (
-                (release.number, package.tag, patch)
-                for package, patch in zip(release.offer.packages, trained.patches, strict=True)
+                (release.number, package.tag, content)
+                for package, content in zip(release.offer.packages, trained.packages, strict=True)
             ),
         )
         oldest = self.numbers()[:KEPT_RELEASES][-1]
@@ -102,8 +102,8 @@ class History:
     def weights(self, number: int) -> bytes:
         return self._column("weights", number)
 
-    def patch(self, tag: bytes) -> bytes:
-        query = "SELECT patch FROM packages WHERE tag = ?"
+    def package(self, tag: bytes) -> bytes:
+        query = "SELECT content FROM packages WHERE tag = ?"
         return bytes(self._database.execute(query, [tag]).fetchone()[0])
 
     def chunks(self, tag: bytes, indexes: list[int]) -> dict[int, bytes]:
@@ -113,7 +113,7 @@ class History:
         ).fetchone()
         if row is None:
             return {0: b""}
-        with self._database.blobopen("packages", "patch", row[0], readonly=True) as packed:
+        with self._database.blobopen("packages", "content", row[0], readonly=True) as packed:
             chunks = {}
             for index in indexes:
                 if index * CHUNK_BYTES < len(packed):

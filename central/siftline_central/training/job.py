@@ -9,13 +9,14 @@ from siftline_central.decisions.fidelity import choose_fidelity, trial_rows
 from siftline_central.decisions.worth import hoped_gain
 from siftline_central.jobs import TrainJob
 from siftline_central.store.database import Store
-from siftline_central.store.history import Release, Trained
+from siftline_central.store.history import History, Release, Trained
 from siftline_central.store.samples import Index
 from siftline_central.training.patches import make_patch
 from siftline_central.training.retrain import train_release
 from siftline_common.compression import compress
 from siftline_common.errors import InputError
 from siftline_common.protocol.messages import Offer, Package, tag_of
+from siftline_common.release.patch import extended
 from siftline_common.release.runtime import Model
 from siftline_common.release.scoring import answers
 from siftline_common.samples.readers import class_names
@@ -23,6 +24,7 @@ from siftline_common.schema import MAX_CLASSES, Array, Schema, sample_bytes
 from siftline_common.site_settings import LOSSLESS
 
 NEW_CLASS_SAMPLES = 3  # so that one mistyped label does not become a class
+_MOST_PACKAGES = 6
 _TRAINING_BYTES = 1_000_000_000
 
 
@@ -59,12 +61,8 @@ def run_job(store: Store, job: TrainJob) -> Trained:
         trial = exact[trial_rows(targets[exact], layout, rng)]
         fidelity = choose_fidelity(model, inputs[trial], targets[trial], job.bytes_per_seen)
 
-    patches = {b"": make_patch(None, onnx)}
-    for number in job.patch_from:
-        patch = make_patch(history.model(number), onnx)
-        if len(patch) < len(patches[b""]):
-            patches[tag_of(history.release(number).offer.digest)] = patch
-    packages = [Package(tag, tag_of(patch), len(patch)) for tag, patch in patches.items()]
+    contents = _packages(history, base, onnx)
+    packages = [Package(tag, tag_of(content), len(content)) for tag, content in contents.items()]
 
     audits = store.samples.for_measuring()
     weighing = 2.0**audits.audit_levels
@@ -81,7 +79,21 @@ def run_job(store: Store, job: TrainJob) -> Trained:
         audit_accuracy=float(np.average(right, weights=weighing)) if len(right) else None,
         hoped_gain=hoped_gain(served_right[recent], right[recent], weighing[recent]),
     )
-    return Trained(release, compress(onnx), weights, list(patches.values()))
+    return Trained(release, compress(onnx), weights, list(contents.values()))
+
+
+def _packages(history: History, base: Release | None, onnx: bytes) -> dict[bytes, bytes]:
+    """The whole model, and by base the chains of patches that are smaller, the shortest first."""
+    packages = {b"": extended(None, make_patch(None, onnx))}
+    if base is None:
+        return packages
+    patch = make_patch(history.model(base.number), onnx)
+    chains = {tag_of(base.offer.digest): extended(None, patch)}
+    for earlier in base.offer.packages[1 : _MOST_PACKAGES - 1]:
+        chains[earlier.base] = extended(history.package(earlier.tag), patch)
+    return packages | {
+        tag: chain for tag, chain in chains.items() if len(chain) < len(packages[b""])
+    }
 
 
 def _grown(classes: tuple[str, ...], labels: Array) -> tuple[str, ...]:

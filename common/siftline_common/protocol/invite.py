@@ -17,10 +17,10 @@ _MAX_FILE_BYTES = 100_000_000
 
 
 class FirstModel(msgspec.Struct, frozen=True):
-    """A release's SHA-256, and the patch that gives it without a base."""
+    """A release's SHA-256, and the package that gives it without a base."""
 
     digest: bytes
-    patch: bytes
+    package: bytes
 
 
 class Invite(msgspec.Struct, frozen=True):

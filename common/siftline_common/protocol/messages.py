@@ -62,7 +62,7 @@ class Fetch(Message, frozen=True, tag=2):
 
 
 class Package(Message, frozen=True):
-    """A patch. `base` is the tag of the digest of the release that it applies to, or empty."""
+    """Patches. `base` is the tag of the digest of the release that they apply to, or empty."""
 
     base: Tag
     tag: Tag

@@ -5,6 +5,7 @@ A patch holds those integers, and the rest of the ONNX file compressed against t
 one takes only exact arithmetic, and gives the very bytes that the coordinator hashed.
 """
 
+import functools
 from typing import Annotated, Literal
 
 import msgspec
@@ -58,6 +59,22 @@ def dictionary(base: bytes, tensors: list[Tensor]) -> zstandard.ZstdCompressionD
         kept[tensor.base_offset : tensor.base_offset + 4 * tensor.base_count] = False
     content = np.frombuffer(base, np.uint8)[kept].tobytes()
     return zstandard.ZstdCompressionDict(content, zstandard.DICT_TYPE_RAWCONTENT) if base else None
+
+
+def extended(package: bytes | None, patch: bytes) -> bytes:
+    """A package is a list of patches, each on the result of the one before."""
+    return msgspec.msgpack.encode([*(_patches(package) if package else []), patch])
+
+
+def apply_package(base: bytes, package: bytes) -> bytes:
+    return functools.reduce(apply_patch, _patches(package), base)
+
+
+def _patches(package: bytes) -> list[bytes]:
+    try:
+        return msgspec.msgpack.decode(package, type=list[bytes])
+    except msgspec.DecodeError as error:
+        raise ProtocolError(f"unreadable package: {error}") from error
 
 
 def apply_patch(base: bytes, content: bytes) -> bytes:
