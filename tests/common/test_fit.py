@@ -91,6 +91,20 @@ def test_steps_follow_the_number_of_samples_up_to_the_limit(count, settings, ste
     assert len(batch_sizes(NUMBER, count, **settings)) == steps
 
 
+def test_a_warm_start_takes_more_steps_the_more_samples_are_answered_wrongly(monkeypatch):
+    monkeypatch.setattr("siftline_common.learning.fit._AUTO_STEPS", (10, 40))
+
+    def steps(wrong):
+        network, taken = Network(Schema(Sequences((2, 1)), ("a", "b")), 1), []
+        network.head.bias.data = torch.tensor([100.0, 0.0])
+        network.head.bias.register_hook(lambda _: taken.append(1))
+        inputs, targets = np.zeros((128, 2, 1), np.float32), (np.arange(128) < wrong).astype(int)
+        fit(network, inputs, targets, TrainingSettings(), seed=0, warm=True)
+        return len(taken)
+
+    assert [steps(wrong) for wrong in (0, 64, 128)] == [10, 32, 40]
+
+
 def test_large_samples_train_in_smaller_batches():
     assert batch_sizes(Images((400, 400, 3)), 2, steps=1)[0] == 8
 

@@ -16,6 +16,11 @@ from siftline_common.learning.settings import TrainingSettings
 from siftline_common.schema import Array, Layout, Table
 
 _FEWEST_STEPS = 100
+_AUTO_STEPS = 450, 4000
+_STEPS_PER_MISTAKE = 0.5
+_TABLE_STEPS = 500
+_PROBE_BATCHES = 8
+_WARM_RATE = 0.6  # a shorter way from the last release learns as much, and rounds more closely
 _BATCH_VALUES = 4_000_000  # a step holds several float copies of its batch
 _NORM_BATCHES = 20
 _PRACTICE_SAMPLES = 1024
@@ -37,7 +42,12 @@ def fit(
     layout = network.layout
     size = min(settings.batch_size, max(4, _BATCH_VALUES // math.prod(layout.shape)))
     by_epochs = math.ceil(settings.epochs * len(inputs) / size)
-    steps = min(settings.steps, max(_FEWEST_STEPS, by_epochs))
+    most = settings.steps
+    if most == "auto":
+        most = _auto_steps(network, inputs, targets, size, warm)
+    steps = min(most, max(_FEWEST_STEPS, by_epochs))
+    # Tables drift, and keep the whole rate to follow.
+    rate = settings.learning_rate * (_WARM_RATE if warm and not isinstance(layout, Table) else 1)
     flips = settings.flips is True  # "auto" is for the caller to decide
     generator = torch.Generator().manual_seed(seed)
     # A table's network is too small to gain from bfloat16, and its numbers would lose digits.
@@ -56,7 +66,7 @@ def fit(
             logits, _ = network(batch)
         progress = (step + 0.5) / steps
         lessons.loss(logits.float(), chosen, progress).backward()
-        optimiser.step(settings.learning_rate * _schedule(progress))
+        optimiser.step(rate * _schedule(progress))
         network.zero_grad()
     # Batch norm has seen only augmented samples, and its averages lag behind the weights.
     plain = (torch.from_numpy(inputs[chosen]) for chosen in batches)
@@ -73,6 +83,19 @@ def practice_batch(
     chosen = torch.randperm(len(inputs), generator=generator).numpy()
     batch = torch.from_numpy(inputs[np.resize(chosen, size)])
     return augment(batch, layout, generator, flips=settings.flips is True)
+
+
+def _auto_steps(network: Network, inputs: Array, targets: Array, size: int, warm: bool) -> int:
+    """More steps where more samples are still answered wrongly, so a large easy set stays quick."""
+    if isinstance(network.layout, Table):
+        return _TABLE_STEPS  # its mistakes are mostly drift or chance, which no steps would mend
+    mistakes = float(len(inputs))
+    if warm:
+        probe = np.linspace(0, len(inputs) - 1, _PROBE_BATCHES * size).astype(int).reshape(-1, size)
+        with torch.no_grad():
+            logits = torch.cat([network.eval()(torch.from_numpy(inputs[p]))[0] for p in probe])
+        mistakes *= np.mean(logits.argmax(dim=1).numpy() != targets[probe.ravel()])
+    return int(np.clip(_STEPS_PER_MISTAKE * mistakes, *_AUTO_STEPS))
 
 
 def _has_bfloat16() -> bool:

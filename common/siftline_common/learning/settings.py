@@ -7,8 +7,11 @@ from msgspec import Meta, Struct
 
 class TrainingSettings(Struct, frozen=True, forbid_unknown_fields=True):
     steps: Annotated[
-        int, Meta(gt=0, description="The most optimiser steps in a retrain. More take longer.")
-    ] = 500
+        Literal["auto"] | Annotated[int, Meta(gt=0)],
+        Meta(
+            description='The most optimiser steps in a retrain. "auto" fits what is left to learn.'
+        ),
+    ] = "auto"
     epochs: Annotated[
         int, Meta(gt=0, description="The most passes over the samples. More fit small sets closer.")
     ] = 40
