@@ -14,36 +14,10 @@ from siftline_common.config import suggest
 from siftline_common.errors import InputError
 from siftline_common.plugins import load_object
 from siftline_common.schema import Array
+from siftline_edge.auto import Auto
+from siftline_edge.batch import UNKNOWN_CLASS, UNLABELLED, Batch
 
-UNLABELLED = -1
-UNKNOWN_CLASS = -2
-
-
-@dataclass(frozen=True)
-class Batch:
-    """N samples, and what the serving release makes of them.
-
-    `labels` holds a position in `classes`, or UNLABELLED, or UNKNOWN_CLASS for a label that the
-    model has yet to learn. `revisit` is true when the samples have been scored before, and a label
-    or a new release has come since.
-    """
-
-    ids: Array  # N, int64
-    inputs: Array  # N prepared samples
-    probabilities: Array  # N×classes
-    embeddings: Array  # N×features
-    labels: Array  # N, int64
-    classes: tuple[str, ...]
-    release: int
-    revisit: bool = False
-    costs: Array | None = None  # N sizes on the link, 1 being typical; None if bytes are no limit
-
-    def __len__(self) -> int:
-        return len(self.ids)
-
-    @property
-    def labelled(self) -> Array:
-        return np.asarray(self.labels != UNLABELLED)
+__all__ = ["BUILT_IN", "UNKNOWN_CLASS", "UNLABELLED", "Batch", "Selector", "load_selector"]
 
 
 @runtime_checkable
@@ -88,9 +62,8 @@ def boundary(batch: Batch) -> Array:
 
 
 def auto(batch: Batch) -> Array:
-    """`boundary` with a label and `margin` without. A class that the model lacks goes first."""
-    scores = np.where(batch.labelled, boundary(batch), margin(batch))
-    return np.where(batch.labels == UNKNOWN_CLASS, 1, scores)
+    """`Auto` with no memory of other batches. A site gets its own from `load_selector`."""
+    return Auto().score(batch)
 
 
 def everything(batch: Batch) -> Array:
@@ -99,11 +72,7 @@ def everything(batch: Batch) -> Array:
 
 
 def uniform(batch: Batch) -> Array:
-    """A hash of the id (SplitMix64), so that a sample which waits gets no second draw."""
-    bits = batch.ids.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
-    return np.asarray(bits / 2.0**64)
+    return batch.draws
 
 
 def _own_and_rival(batch: Batch) -> tuple[Array, Array]:
@@ -140,6 +109,8 @@ BUILT_IN = {
 
 def load_selector(name: str) -> Selector:
     """A built-in selector, or the class, object or function at `module:name` or `file.py:name`."""
+    if name == "auto":
+        return Auto()
     if name in BUILT_IN:
         return BUILT_IN[name]
     if ":" not in name:

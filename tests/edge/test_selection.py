@@ -26,7 +26,7 @@ def test_a_full_spool_keeps_the_most_valuable(rig):
 
 
 def test_what_waits_is_scored_again_by_a_new_release(rig):
-    rig = rig(share=0, **NO_AUDIT)
+    rig = rig(selector="margin", share=0, **NO_AUDIT)
     data = points(20, seed=1)
     rig.predict(data.inputs)
     rig.retrain()

@@ -47,11 +47,6 @@ def test_each_rule_ranks_as_it_is_defined(name, order):
     assert np.argsort(-BUILT_IN[name].score(batch()), kind="stable").tolist() == order
 
 
-def test_auto_is_boundary_with_a_label_and_margin_without():
-    scores = BUILT_IN["auto"].score(batch([0, UNLABELLED], [P[3], P[3]]))
-    assert scores == pytest.approx([1 - (0.40 - 0.25), 1 - (0.40 - 0.35)])
-
-
 def test_entropy_is_in_nats_and_copes_with_zero():
     scores = BUILT_IN["entropy"].score(batch([0, 0], [[0.5, 0.5, 0], [1, 0, 0]]))
     assert scores == pytest.approx([math.log(2), 0])

@@ -1,0 +1,114 @@
+"""A short memory of samples in the model's embedding, and what it says about new ones."""
+
+import functools
+
+import numpy as np
+
+from siftline_common.schema import Array
+
+RIGHT = -1  # the note on a sample whose label the model had predicted
+
+_DIMENSIONS = 48
+_VOTERS = 5
+_CROWD = 16  # the neighbour whose distance counts as ordinary; a burst of copies is shorter
+_NEAR, _NEAR_IN_BURST = 0.1, 0.7  # squared distances, as parts of the ordinary one
+_BURST = 32  # samples
+_RESOLUTION = 0.005  # of a point's squared length; nothing nearer is ordinary, whatever the crowd
+
+
+def project(embeddings: Array) -> Array:
+    """N×features to N points of few dimensions, at about the same relative distances."""
+    points = embeddings.astype(np.float32, copy=False)
+    if points.shape[1] > _DIMENSIONS:
+        with np.errstate(invalid="ignore", over="ignore"):
+            points = points @ _directions(points.shape[1])
+    return np.where(np.abs(points) < 1e12, points, 0)  # one wild sample must not spoil the rest
+
+
+@functools.lru_cache(maxsize=4)
+def _directions(features: int) -> Array:
+    drawn = np.random.default_rng(0).standard_normal((features, _DIMENSIONS))
+    return np.linalg.qr(drawn)[0].astype(np.float32)
+
+
+class Memory:
+    """The last `capacity` points, each with its sample's id and one number, its note."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self.ids: Array = np.empty(0, np.int64)
+        self.points: Array = np.empty((0, 0), np.float32)
+        self.notes: Array = np.empty(0, np.float32)
+
+    def add(self, ids: Array, points: Array, notes: Array) -> None:
+        last = slice(-self._capacity, None)
+        self.points = np.concatenate([self.points, points])[last] if len(self.ids) else points[last]
+        self.notes = np.concatenate([self.notes, notes], dtype=np.float32)[last]
+        self.ids = np.concatenate([self.ids, ids])[last]
+
+    def forget(self, ids: Array) -> None:
+        kept = ~np.isin(self.ids, ids)
+        self.ids, self.points, self.notes = self.ids[kept], self.points[kept], self.notes[kept]
+
+    def distances(self, points: Array) -> Array:
+        """Squared, N×remembered."""
+        distances: Array = (-2 * points) @ self.points.T
+        distances += _squared_lengths(self.points)
+        distances += _squared_lengths(points)[:, None]
+        return distances
+
+
+def drift(labelled: Memory, points: Array, own: Array) -> Array:
+    """How far the neighbours of each point agree that the model is wrong there, from 0 to 1.
+
+    A note is RIGHT, or else the label that the model missed. The result is the share of neighbours
+    that are mistakes with one label, less the share that are right. The points at `own` are
+    the newest in the memory, and do not vote on themselves.
+    """
+    agreement = np.zeros(len(points))
+    if len(labelled.ids) <= _VOTERS or (labelled.notes == RIGHT).all():
+        return agreement
+    distances = labelled.distances(points)
+    distances[own, np.arange(-len(own), 0)] = np.inf
+    nearest = _take_nearest(distances)
+    # Most points lie next to a right answer, and need no closer look.
+    rows = np.flatnonzero(labelled.notes[nearest] != RIGHT)
+    distances = distances[rows]
+    voters = [nearest[rows], *(_take_nearest(distances) for _ in range(_VOTERS - 1))]
+    votes = labelled.notes[np.array(voters)]
+    right = votes == RIGHT
+    agreeing = ((votes == votes[:, None]) & ~right).sum(axis=1).max(axis=0)
+    agreement[rows] = np.maximum(agreeing - right.sum(axis=0), 0) / _VOTERS
+    return agreement
+
+
+def _take_nearest(distances: Array) -> Array:
+    """Each row's nearest column, which is then struck out. A few of these beat a partition."""
+    nearest: Array = distances.argmin(axis=1)
+    distances[np.arange(len(nearest)), nearest] = np.inf
+    return nearest
+
+
+def covered(promising: Memory, ids: Array, points: Array) -> Array:
+    """The most value that an earlier near-duplicate of each point holds. A note is a value.
+
+    Nearness is judged against the point's other neighbours. A fixed radius would instead count all
+    of a dense region as copies, and leave the budget to outliers. Samples that came close together
+    may differ more, as the frames of one scene do.
+    """
+    distances = promising.distances(points)
+    rank = min(_CROWD, len(promising.ids) // 2)
+    ordinary = np.partition(distances, rank, axis=1)[:, rank]
+    ordinary = np.maximum(ordinary, _RESOLUTION * _squared_lengths(points) + 1e-12)
+    near = np.flatnonzero(distances < _NEAR_IN_BURST * ordinary[:, None])
+    rows, others = np.divmod(near, len(promising.ids))
+    gaps = ids[rows] - promising.ids[others]
+    radius = ordinary[rows] * (_NEAR + (_NEAR_IN_BURST - _NEAR) * np.exp(-np.abs(gaps) / _BURST))
+    likeness = np.minimum(2 - 2 * distances[rows, others] / radius, 1)  # full within half of it
+    most = np.zeros(len(ids))
+    np.maximum.at(most, rows, (gaps > 0) * likeness * promising.notes[others])
+    return most
+
+
+def _squared_lengths(points: Array) -> Array:
+    return np.asarray(np.einsum("ij,ij->i", points, points))
