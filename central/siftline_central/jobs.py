@@ -1,6 +1,5 @@
 """Training jobs: what the core asks for, and what it hears back."""
 
-
 import msgspec
 
 from siftline_central.config import ProjectSettings

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from siftline_central.core import CoordinatorCore
 from siftline_central.jobs import JobFailed, TrainJob
 from siftline_central.store.commands import LabelSamples, Retrain
+from siftline_central.training import job
 from siftline_common.protocol.messages import CheckIn
 from siftline_common.protocol.sealing import site_channel
 from siftline_common.transport import Received
@@ -145,3 +146,15 @@ def test_the_policy_issues_no_more_than_the_downlink_budget_earns(rig):
     assert rig.state.release == 2
     jobs = rig.store.transaction.execute("SELECT count(*) FROM jobs").fetchone()
     assert jobs == (3,)  # the first release, the one that waited, and its issue: no more training
+
+
+def test_flips_are_judged_at_the_start_and_again_when_the_store_has_doubled(rig, monkeypatch):
+    judged = []
+    monkeypatch.setattr(job, "flips_help", lambda inputs, *_: judged.append(len(inputs)) or True)
+    rig = rig(site__audit_share=0)
+    for seed in range(3):
+        data = points(60, seed=seed)
+        rig.predict(data.inputs, data.labels)
+        rig.wait(60)
+        rig.retrain()
+    assert (judged, rig.store.history.latest().flips.used) == ([100, 220], True)

@@ -20,12 +20,20 @@ class Issue(msgspec.Struct, frozen=True):
     seen: int
 
 
+class Flips(msgspec.Struct, frozen=True):
+    """Whether training mirrored images, and on how many samples that was judged."""
+
+    used: bool
+    judged_on: int = 0
+
+
 class Release(msgspec.Struct, frozen=True):
     """`audit_accuracy` is weighted by each audit sample's chance of being drawn."""
 
     offer: Offer
     classes: tuple[str, ...]
     fidelity: str
+    flips: Flips
     training_samples: int
     train_seconds: float
     audit_samples: int

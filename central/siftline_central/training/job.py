@@ -4,13 +4,15 @@ import time
 from collections import Counter
 
 import numpy as np
+from msgspec.structs import replace
 
 from siftline_central.decisions.fidelity import choose_fidelity, trial_rows
 from siftline_central.decisions.worth import hoped_gain
 from siftline_central.jobs import TrainJob
 from siftline_central.store.database import Store
-from siftline_central.store.history import History, Release, Trained
+from siftline_central.store.history import Flips, History, Release, Trained
 from siftline_central.store.samples import Index
+from siftline_central.training.augmentation import flips_help
 from siftline_central.training.patches import make_patch
 from siftline_central.training.retrain import train_release
 from siftline_common.compression import compress
@@ -44,13 +46,21 @@ def run_job(store: Store, job: TrainJob) -> Trained:
     if len(rows) > (most := _TRAINING_BYTES // sample_bytes(layout)):
         rows = np.sort(rng.choice(rows, most, replace=False))
     inputs, targets = store.samples.inputs(index.positions[rows]), targets[rows]
+    schema, seed = Schema(layout, classes), int(rng.integers(2**31))
+    flips = base.flips if base else Flips(False)
+    if job.settings.flips != "auto":
+        flips = Flips(job.settings.flips)
+    elif (
+        len(rows) >= 2 * flips.judged_on
+    ):  # it costs a short training, so only as the store doubles
+        flips = Flips(flips_help(inputs, targets, schema, job.settings, seed), len(rows))
     onnx, weights = train_release(
         inputs,
         targets,
-        Schema(layout, classes),
-        job.settings,
+        schema,
+        replace(job.settings, flips=flips.used),
         number=job.number,
-        seed=int(rng.integers(2**31)),
+        seed=seed,
         weights=history.weights(base.number) if base else None,
     )
     model = Model(onnx)
@@ -73,6 +83,7 @@ def run_job(store: Store, job: TrainJob) -> Trained:
         offer=Offer(job.number, model.digest, packages),
         classes=classes,
         fidelity=fidelity,
+        flips=flips,
         training_samples=len(rows),
         train_seconds=time.perf_counter() - began,
         audit_samples=len(right),
