@@ -13,7 +13,7 @@ from siftline_common.learning.lessons import Lessons
 from siftline_common.learning.networks import Network
 from siftline_common.learning.optimiser import Optimiser
 from siftline_common.learning.settings import TrainingSettings
-from siftline_common.schema import Array, Layout, Table
+from siftline_common.schema import Array, Images, Layout, Table
 
 _FEWEST_STEPS = 100
 _AUTO_STEPS = 450, 4000
@@ -46,8 +46,8 @@ def fit(
     if most == "auto":
         most = _auto_steps(network, inputs, targets, size, warm)
     steps = min(most, max(_FEWEST_STEPS, by_epochs))
-    # Tables drift, and keep the whole rate to follow.
-    rate = settings.learning_rate * (_WARM_RATE if warm and not isinstance(layout, Table) else 1)
+    # The other networks are small enough to round closely at the whole rate, and tables drift.
+    rate = settings.learning_rate * (_WARM_RATE if warm and isinstance(layout, Images) else 1)
     flips = settings.flips is True  # "auto" is for the caller to decide
     generator = torch.Generator().manual_seed(seed)
     # A table's network is too small to gain from bfloat16, and its numbers would lose digits.
