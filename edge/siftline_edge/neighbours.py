@@ -21,7 +21,7 @@ def project(embeddings: Array) -> Array:
     points = embeddings.astype(np.float32, copy=False)
     if points.shape[1] > _DIMENSIONS:
         with np.errstate(invalid="ignore", over="ignore"):
-            points = points @ _directions(points.shape[1])
+            points = _product(points, _directions(points.shape[1]))
     return np.where(np.abs(points) < 1e12, points, 0)  # one wild sample must not spoil the rest
 
 
@@ -52,7 +52,7 @@ class Memory:
 
     def distances(self, points: Array) -> Array:
         """Squared, N×remembered."""
-        distances: Array = (-2 * points) @ self.points.T
+        distances = _product(-2 * points, self.points.T)
         distances += _squared_lengths(self.points)
         distances += _squared_lengths(points)[:, None]
         return distances
@@ -108,6 +108,12 @@ def covered(promising: Memory, ids: Array, points: Array) -> Array:
     most = np.zeros(len(ids))
     np.maximum.at(most, rows, (gaps > 0) * likeness * promising.notes[others])
     return most
+
+
+def _product(rows: Array, matrix: Array) -> Array:
+    """Row by row. BLAS would spread one product over threads, which spin, and on busy cores take
+    twenty times as long."""
+    return np.asarray(rows[:, None, :] @ matrix)[:, 0]
 
 
 def _squared_lengths(points: Array) -> Array:
