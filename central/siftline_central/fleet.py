@@ -66,8 +66,8 @@ class Fleet:
 
     @property
     def seen(self) -> int:
-        """Samples that the fleet has answered, as far as it is known: reports may lag."""
-        return sum(max(site.seen, site.samples) for site in self._sites.values())
+        """Samples that the fleet has answered, as far as it is known."""
+        return sum(site.least_seen for site in self._sites.values())
 
     @property
     def _wanted(self) -> tuple[Offer, str, SiteSettings]:

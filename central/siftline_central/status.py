@@ -106,7 +106,7 @@ def _site_status(site: Site) -> dict[str, Any]:
     return {
         "release": site.release,
         "heard_at": heard and heard.isoformat(timespec="seconds"),
-        "seen": site.seen,
+        "seen": site.least_seen,
         "samples": site.samples,
         "accuracy": sum(tally.correct) / labelled if tally and labelled else None,
         "accuracy_labels": labelled,

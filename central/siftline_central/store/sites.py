@@ -36,6 +36,11 @@ class Site(msgspec.Struct):
     downlink_bytes: int = 0
 
     @property
+    def least_seen(self) -> int:
+        """Reports lag, but a site has seen at least what it has sent."""
+        return max(self.seen, self.samples)
+
+    @property
     def cloned(self) -> bool:
         """A late packet from before a restart alternates twice. Two live agents go on."""
         return self.alternations > 4
