@@ -21,6 +21,7 @@ from siftline_common.protocol.invite import Invite
 from siftline_common.release.runtime import Model
 from siftline_common.samples.prepare import label_text, prepare, prepare_batch
 from siftline_common.schema import MAX_LABEL_CHARACTERS, Array, Schema
+from siftline_common.transport import Transport
 from siftline_edge import settings as own_settings
 from siftline_edge.core import AgentCore, Event, first_sample_id
 from siftline_edge.inbox import Inbox, Request
@@ -97,7 +98,9 @@ class Agent:
         self._model = self._core.model
         self._swapped = threading.Condition()
         self._inbox = Inbox(first_sample_id(rng))
-        self._transport = MqttTransport(self._core.state.invite.endpoint, self._inbox.put)
+        self._transport: Transport = MqttTransport(
+            self._core.state.invite.endpoint, self._inbox.put
+        )
         self._resources = resources.pop_all()
         self._thread = threading.Thread(target=self._serve, name="siftline-agent", daemon=True)
         self._thread.start()

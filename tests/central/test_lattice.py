@@ -5,6 +5,7 @@ import torch
 
 from siftline_central.training.patches import make_patch
 from siftline_central.training.retrain import train_release
+from siftline_common.learning.fit import repeatable
 from siftline_common.learning.lattice import UNIT, rounded
 from siftline_common.learning.networks import Network
 from siftline_common.learning.settings import TrainingSettings
@@ -16,12 +17,8 @@ LAYOUTS = [IMAGES, Sequences((12, 2)), Table((Column("x"), Column("y")))]
 
 @pytest.fixture(autouse=True)
 def _one_seeded_thread():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
+    with repeatable(seed=0, threads=1):
         yield
-    torch.set_num_threads(threads)
 
 
 def table(columns):

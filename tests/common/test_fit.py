@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from siftline_common.learning.augment import augment
-from siftline_common.learning.fit import fit
+from siftline_common.learning.fit import fit, repeatable
 from siftline_common.learning.networks import Network
 from siftline_common.learning.settings import TrainingSettings
 from siftline_common.schema import Column, Images, Schema, Sequences, Table
@@ -13,12 +13,8 @@ NUMBER = Table((Column("x"),))
 
 @pytest.fixture(autouse=True)
 def _one_seeded_thread():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
+    with repeatable(seed=0, threads=1):
         yield
-    torch.set_num_threads(threads)
 
 
 def network_for(layout):

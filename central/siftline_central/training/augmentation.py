@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
-from siftline_common.learning.fit import fit
+from siftline_common.learning.fit import fit, repeatable
 from siftline_common.learning.networks import Network
 from siftline_common.learning.settings import TrainingSettings
 from siftline_common.schema import Array, Images, Schema, sample_bytes
@@ -32,17 +32,11 @@ def flips_help(
     if not isinstance(schema.layout, Images) or len(held) < _FEWEST_HELD_OUT:
         return False
     brief = replace(settings, steps=_STEPS, flips=False)
-    threads = torch.get_num_threads()
-    torch.set_num_threads(settings.threads)
-    try:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            network = Network(schema, settings.width)
+    with repeatable(seed, settings.threads):
+        network = Network(schema, settings.width)
         fit(network, inputs[taught], targets[taught], brief, seed=seed)
         plain = _probabilities(network, inputs[held])
         mirrored = _probabilities(network, inputs[held][:, :, ::-1])
-    finally:
-        torch.set_num_threads(threads)
     return _mirror_is_harmless(plain, mirrored, targets[held])
 
 

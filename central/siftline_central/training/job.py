@@ -11,7 +11,6 @@ from siftline_central.decisions.worth import hoped_gain
 from siftline_central.jobs import TrainJob
 from siftline_central.store.database import Store
 from siftline_central.store.history import Flips, History, Release, Trained
-from siftline_central.store.samples import Index
 from siftline_central.training.augmentation import flips_help
 from siftline_central.training.patches import make_patch
 from siftline_central.training.retrain import train_release
@@ -50,9 +49,7 @@ def run_job(store: Store, job: TrainJob) -> Trained:
     flips = base.flips if base else Flips(False)
     if job.settings.flips != "auto":
         flips = Flips(job.settings.flips)
-    elif (
-        len(rows) >= 2 * flips.judged_on
-    ):  # it costs a short training, so only as the store doubles
+    elif len(rows) >= 2 * flips.judged_on:  # it costs a short training, so not every time
         flips = Flips(flips_help(inputs, targets, schema, job.settings, seed), len(rows))
     onnx, weights = train_release(
         inputs,
@@ -71,14 +68,16 @@ def run_job(store: Store, job: TrainJob) -> Trained:
         trial = exact[trial_rows(targets[exact], layout, rng)]
         fidelity = choose_fidelity(model, inputs[trial], targets[trial], job.bytes_per_seen)
 
-    contents = _packages(history, base, onnx)
+    served = history.model(base.number) if base else b""
+    contents = _packages(history, base, served, onnx)
     packages = [Package(tag, tag_of(content), len(content)) for tag, content in contents.items()]
 
     audits = store.samples.for_measuring()
     weighing = 2.0**audits.audit_levels
-    right = _right(store, model, audits)
-    served_right = _right(store, Model(history.model(base.number)), audits) if base else right
+    audited = store.samples.inputs(audits.positions)
+    right = _right(model, audited, audits.labels)
     recent = audits.releases >= (job.base or 0)  # older traffic would dilute a gain on new drift
+    served_right = _right(Model(served), audited[recent], audits.labels[recent]) if base else right
     release = Release(
         offer=Offer(job.number, model.digest, packages),
         classes=classes,
@@ -88,17 +87,19 @@ def run_job(store: Store, job: TrainJob) -> Trained:
         train_seconds=time.perf_counter() - began,
         audit_samples=len(right),
         audit_accuracy=float(np.average(right, weights=weighing)) if len(right) else None,
-        hoped_gain=hoped_gain(served_right[recent], right[recent], weighing[recent]),
+        hoped_gain=hoped_gain(served_right, right[recent], weighing[recent]),
     )
     return Trained(release, compress(onnx), weights, list(contents.values()))
 
 
-def _packages(history: History, base: Release | None, onnx: bytes) -> dict[bytes, bytes]:
+def _packages(
+    history: History, base: Release | None, served: bytes, onnx: bytes
+) -> dict[bytes, bytes]:
     """The whole model, and by base the chains of patches that are smaller, the shortest first."""
     packages = {b"": extended(None, make_patch(None, onnx))}
     if base is None:
         return packages
-    patch = make_patch(history.model(base.number), onnx)
+    patch = make_patch(served, onnx)
     chains = {tag_of(base.offer.digest): extended(None, patch)}
     for earlier in base.offer.packages[1 : _MOST_PACKAGES - 1]:
         chains[earlier.base] = extended(history.package(earlier.tag), patch)
@@ -116,7 +117,5 @@ def _grown(classes: tuple[str, ...], labels: Array) -> tuple[str, ...]:
     return (*classes, *new)[:MAX_CLASSES]
 
 
-def _right(store: Store, model: Model, index: Index) -> Array:
-    if not len(index.positions):
-        return np.zeros(0, bool)
-    return np.asarray(answers(model, store.samples.inputs(index.positions)) == index.labels)
+def _right(model: Model, inputs: Array, labels: Array) -> Array:
+    return np.asarray(answers(model, inputs) == labels) if len(inputs) else np.zeros(0, bool)

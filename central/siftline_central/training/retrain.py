@@ -1,16 +1,13 @@
 """One retrain: stored samples and the last weights in, a release and new weights out."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import safetensors.torch
-import torch
 from torch import Tensor
 
 from siftline_central.training.export import export
 from siftline_common.errors import InputError, SiftlineError
-from siftline_common.learning.fit import fit, practice_batch
+from siftline_common.learning.fit import fit, practice_batch, repeatable
 from siftline_common.learning.lattice import rounded
 from siftline_common.learning.networks import Network
 from siftline_common.learning.settings import TrainingSettings
@@ -40,8 +37,7 @@ def train_release(
     if len(inputs) == 0:
         raise InputError("there are no labelled samples to train on")
     seed %= 2**63
-    with _threads(settings.threads), torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)  # layers draw their first weights from it
+    with repeatable(seed, settings.threads):
         network = Network(schema, settings.width)
         trained, base = ({}, {}) if weights is None else _load(weights)
         # Training goes on from the unrounded weights, so the errors of rounding do not add up.
@@ -50,16 +46,6 @@ def train_release(
         samples = practice_batch(schema.layout, inputs, settings, seed=seed)
         served = rounded(network, base if warm else {}, samples, settings.patch_bits)
         return export(served, schema, inputs, number=number), _save(network, served)
-
-
-@contextmanager
-def _threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def _save(trained: Network, served: Network) -> bytes:

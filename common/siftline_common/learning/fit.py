@@ -1,6 +1,8 @@
 """The training loop. A first release and every retrain follow the same recipe."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import islice
 
 import numpy as np
@@ -72,6 +74,19 @@ def fit(
     plain = (torch.from_numpy(inputs[chosen]) for chosen in batches)
     update_bn(islice(plain, min(steps, _NORM_BATCHES)), network)
     network.eval()
+
+
+@contextmanager
+def repeatable(seed: int, threads: int) -> Iterator[None]:
+    """Fix torch's threads, and the generator that layers draw first weights from, for a while."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def practice_batch(
