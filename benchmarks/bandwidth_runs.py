@@ -42,6 +42,7 @@ DATA: dict[str, dict[str, Any]] = {
 _QUICK = {"rounds": 2, "initial": 300, "training.steps": 20, "training.flips": False}
 _QUICK_SAMPLES = 1000
 _RARE_SHARE = 0.01
+_AUTO_FILES = ("auto.py", "neighbours.py")
 
 
 class Run(msgspec.Struct):
@@ -65,7 +66,8 @@ class Runner:
         described = msgspec.json.encode(
             [msgspec.structs.replace(scenario, data=name), twist, self._quick]
         )
-        path = self._cache / f"{hashlib.sha256(_source_hash() + described).hexdigest()[:20]}.json"
+        source = _source_hash(with_auto=scenario.selector == "auto")
+        path = self._cache / f"{hashlib.sha256(source + described).hexdigest()[:20]}.json"
         if not path.exists():
             print(f"running {name} {twist} {options}, seed {seed}", file=sys.stderr)
             self._cache.mkdir(parents=True, exist_ok=True)
@@ -123,7 +125,8 @@ def _repeated(plan: Plan, rng: np.random.Generator) -> Plan:
 
 
 @functools.cache
-def _source_hash() -> bytes:
-    root = Path(__file__).parents[1]
-    files = [Path(__file__), *sorted(root.glob("*/siftline_*/**/*.py"))]
+def _source_hash(*, with_auto: bool) -> bytes:
+    """Work on `auto` leaves the cached runs of every other selector valid."""
+    files = sorted(Path(__file__).parents[1].glob("*/siftline_*/**/*.py"))
+    files = [path for path in files if with_auto or path.name not in _AUTO_FILES]
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).digest()
