@@ -6,7 +6,7 @@ import threading
 from typing import Any
 
 from paho.mqtt import client as paho
-from paho.mqtt.enums import CallbackAPIVersion, MQTTErrorCode
+from paho.mqtt.enums import CallbackAPIVersion
 from paho.mqtt.reasoncodes import ReasonCode
 
 from siftline_common.protocol import framing
@@ -78,7 +78,9 @@ class _Connection:
     def close(self) -> None:
         with self._lock:
             self._over = True
-            leaving = self._client.disconnect() == MQTTErrorCode.MQTT_ERR_SUCCESS
+            # `disconnect` reports a failure if paho's thread has sent the packet before it returns.
+            leaving = self._client.socket() is not None
+            self._client.disconnect()
         if leaving:
             self._listener(Overhead(uplink_bytes=framing.DISCONNECT_BYTES))
             self._gone.wait(timeout=1)

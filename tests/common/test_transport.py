@@ -2,6 +2,7 @@
 
 import random
 from contextlib import closing
+from unittest.mock import Mock
 
 import pytest
 
@@ -164,6 +165,21 @@ def test_counted_bytes_are_the_bytes_on_the_wire_pings_included(mosquitto, monke
         up = published + sum(event.uplink_bytes for event in site.of(Overhead))
         down = sum(event.downlink_bytes for event in site.of(Overhead))
         wait_until(lambda: network.relay.site_bytes() == (up, down), timeout_s=10)
+
+
+def test_a_goodbye_is_counted_when_pahos_thread_sends_it_and_ends_at_once(mosquitto, monkeypatch):
+    with closing(Real(mosquitto)) as network:
+        site = network.site("a").connect()
+        client = site.transport._connection._client
+        wake, thread = client._sockpairW, client._thread
+
+        def wake_and_lose_the_race(data):
+            wake.send(data)
+            thread.join()
+
+        monkeypatch.setattr(client, "_sockpairW", Mock(send=wake_and_lose_the_race))
+        site.transport.close()
+        assert site.events[-1] == Overhead(uplink_bytes=framing.DISCONNECT_BYTES)
 
 
 def test_the_embedded_broker_names_a_port_that_is_taken(embedded):
