@@ -5,7 +5,7 @@ a comparison get the same split.
 """
 
 import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +14,13 @@ from siftline_common.config import suggest
 from siftline_common.errors import InputError
 from siftline_common.samples.readers import Data, Dataset, class_names, read_data
 from siftline_common.schema import Array, Table
+from siftline_sim import drifts
+from siftline_sim.drifts import Drift
 from siftline_sim.scenario import COORDINATOR, Outage, Restart, Scenario
 
 _DEFAULT_SITES = 4
 _MAX_SITES = 1000
+_SHIFTS, _STREAM, _TEST = 1, 2, 3  # with the seed, these name the generators that drifts draw from
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class Plan:
     given: Array
     site_of: Array  # for each sample of the stream, a position in `names`
     names: list[str]
+    drifts: tuple[Drift, ...] = ()  # each with its classes named
+    changes: list[tuple[float, str]] = field(default_factory=list)  # seconds, and plain words
 
 
 def read_scenario_data(scenario: Scenario) -> Data:
@@ -55,7 +60,9 @@ def make_plan(data: Dataset, scenario: Scenario) -> Plan:
     shuffling, splitting, noise = np.random.default_rng(scenario.seed).spawn(3)
     if not isinstance(data.layout, Table):
         data = data.take(shuffling.permutation(len(data)))
-    labelled = np.flatnonzero(data.labels)
+    planned = drifts.for_data(scenario.drifts, data.labels, scenario.duration_s)
+    new = drifts.new_classes(planned)
+    labelled = np.flatnonzero(data.labels.astype(bool) & ~drifts.among(data.labels, new))
     count = scenario.initial or max(2, min(1000, len(labelled) // 5))
     if count > len(labelled) or count >= len(data):
         raise InputError(
@@ -63,7 +70,7 @@ def make_plan(data: Dataset, scenario: Scenario) -> Plan:
         )
     is_initial = np.zeros(len(data), bool)
     is_initial[labelled[:count]] = True
-    given = _noisy(data.labels, scenario.label_noise, noise)
+    given = _noisy(data.labels, scenario.label_noise, new, noise)
     initial = dataclasses.replace(data, labels=given).take(is_initial)
     if len(class_names(initial.labels)) < 2:
         raise InputError(f"the first {count} samples are all of one class; raise --initial")
@@ -74,18 +81,60 @@ def make_plan(data: Dataset, scenario: Scenario) -> Plan:
         if fault.site not in ("", COORDINATOR, *names):
             hint = suggest(fault.site, [COORDINATOR, *names])
             raise InputError(f"an outage or restart names the unknown site {fault.site!r}; {hint}")
-    return Plan(initial, stream, given[~is_initial], site_of, names)
+    plan = Plan(initial, stream, given[~is_initial], site_of, names, planned)
+    return _with_drifts(plan, scenario) if planned else plan
 
 
-def _noisy(labels: Array, chance: float, rng: np.random.Generator) -> Array:
-    """Each label becomes, with this chance, one of the other classes."""
-    classes = class_names(labels)
+def final_test(test: Dataset, scenario: Scenario, plan: Plan) -> Dataset:
+    """The test data under the conditions at the stream's end."""
+    if not plan.drifts:
+        return test
+    rng = np.random.default_rng([scenario.seed, _TEST])
+    sites = np.array(plan.names, object)[rng.choice(plan.site_of, len(test))]
+    if test.sites is not None:
+        sites = np.where(drifts.among(test.sites, set(plan.names)), test.sites, sites)
+    times_s = np.full(len(test), drifts.stream_times_s(len(plan.stream), scenario.duration_s)[-1])
+    occurs = drifts.occurring(plan.drifts, test.labels, sites, times_s, rng.random(len(test)))
+    usual, seed = plan.initial.inputs, (scenario.seed, _SHIFTS)
+    test, _ = drifts.drifted(plan.drifts, test, test.labels, sites, times_s, usual=usual, seed=seed)
+    return test.take(occurs)
+
+
+def _with_drifts(plan: Plan, scenario: Scenario) -> Plan:
+    for drift in plan.drifts:
+        if drift.site not in ("", *plan.names):
+            hint = suggest(drift.site, plan.names)
+            raise InputError(f"a drift names the unknown site {drift.site!r}; {hint}")
+    sites, duration_s = np.array(plan.names, object)[plan.site_of], scenario.duration_s
+    draws = np.random.default_rng([scenario.seed, _STREAM]).random(len(sites))
+    rows = drifts.streamed_rows(plan.drifts, plan.stream.labels, sites, duration_s, draws)
+    if len(rows) == 0:
+        raise InputError("only samples of a new class are left for the stream; lower --initial")
+    stream, given = drifts.drifted(
+        plan.drifts,
+        plan.stream.take(rows),
+        plan.given[rows],
+        sites[rows],
+        drifts.stream_times_s(len(rows), duration_s),
+        usual=plan.initial.inputs,
+        seed=(scenario.seed, _SHIFTS),
+    )
+    changes = sorted(change for drift in plan.drifts for change in drift.changes(duration_s))
+    return dataclasses.replace(
+        plan, stream=stream, given=given, site_of=plan.site_of[rows], changes=changes
+    )
+
+
+def _noisy(labels: Array, chance: float, new: set[str], rng: np.random.Generator) -> Array:
+    """Each label becomes, with this chance, one of the other classes that are not `new`."""
+    classes = [name for name in class_names(labels) if name not in new]
     rows = np.flatnonzero(labels)
     rows = rows[rng.random(len(rows)) < chance]
     noisy = labels.copy()
     if len(classes) > 1:
         for row, shift in zip(rows, rng.integers(1, len(classes), len(rows)), strict=True):
-            noisy[row] = classes[(classes.index(labels[row]) + shift) % len(classes)]
+            own = row if labels[row] in new else classes.index(labels[row])
+            noisy[row] = classes[(own + shift) % len(classes)]
     return noisy
 
 

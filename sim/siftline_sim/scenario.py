@@ -18,6 +18,7 @@ from siftline_common.site_settings import SELECTORS, UNLIMITED
 from siftline_common.units import format_size, parse_duration, parse_rate, parse_size
 from siftline_edge.selectors import BUILT_IN, load_selector
 from siftline_edge.settings import AgentSettings
+from siftline_sim.drifts import Drift
 
 COORDINATOR = "coordinator"
 LIMITS = ("share", "uplink", "budget")
@@ -98,6 +99,7 @@ class Scenario(ProjectSettings, frozen=True):
     link: Link = msgspec.field(default_factory=Link)
     outages: tuple[Outage, ...] = ()
     restarts: tuple[Restart, ...] = ()
+    drifts: tuple[Drift, ...] = ()
     agent: AgentSettings = msgspec.field(default_factory=AgentSettings)
 
     def __post_init__(self) -> None:
