@@ -1,0 +1,273 @@
+"""Drift detection, from reports on all of the traffic of one site or of the fleet.
+
+The detector follows three tracks: the inputs, a release's answers (classes and confidence), and a
+release's errors. `divergence` scores each histogram. This module decides what is compared with
+what, shares the false-alarm rate among the tests, and puts an alarm into words.
+"""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import NormalDist
+from typing import Any, Literal, Protocol, runtime_checkable
+
+import msgspec
+import numpy as np
+
+from siftline_central.decisions.divergence import SPANS, Comparison, Dispersion, Scatter, Track
+from siftline_common.errors import InputError, SiftlineError
+from siftline_common.protocol.parcels import CONFIDENCE_BINS
+from siftline_common.schema import Array
+from siftline_common.summaries.views import has_direction
+
+STATE_FORMAT = 1
+Signal = Literal["inputs", "predictions", "confidence", "errors"]
+
+_SHARES: dict[Signal, float] = {
+    "errors": 0.3,
+    "inputs": 0.4,
+    "predictions": 0.15,
+    "confidence": 0.15,
+}
+_SLOTS = 20  # classes beyond these share them, which bounds the state and keeps bins filled
+_BLOCK_SAMPLES = 50
+_BLOCK_LABELS = 20
+_SCENE_REPORTS = 32  # a scene that outlasts both of these is a condition, and its end is a shift
+_SCENE_SAMPLES = 5000
+
+
+@dataclass(frozen=True)
+class Window:
+    """One report of one site, or the fleet's sum over a period.
+
+    `inputs` is views × BINS, `predicted` is by class and `confidence` by tenth; trailing zeros may
+    be cut. Labels may come late, so `labelled` and `wrong` need not be about the same samples.
+    """
+
+    release: int
+    inputs: Array
+    predicted: Array
+    confidence: Array
+    labelled: int
+    wrong: int
+
+
+class Alarm(msgspec.Struct, frozen=True):
+    signal: Signal
+    what: str
+
+
+@runtime_checkable
+class Detector(Protocol):
+    """Watches one stream of windows."""
+
+    def update(
+        self, window: Window, view_names: Sequence[str], classes: Sequence[str]
+    ) -> list[Alarm]:
+        """What has just been found to have moved. A shift is told once."""
+
+    def save(self) -> bytes:
+        """All that `restore` needs to carry on in another process."""
+
+    def restore(self, saved: bytes) -> None: ...
+
+
+@dataclass
+class _Release:
+    number: int
+    answers: Track
+    errors: Track
+
+
+@dataclass
+class _State:
+    inputs: Track
+    releases: list[_Release]  # the last two heard of, latest first
+    of_inputs: Scatter
+    of_answers: Scatter
+    of_errors: Scatter
+    scenic: float = 1  # how often a report has shown just one scene; feared until seen otherwise
+    reports: int = 0
+    held: int = 0  # reports in the pending block
+
+    @classmethod
+    def empty(cls, views: int, bins: int) -> "_State":
+        return cls(Track.empty(views, bins), [], *map(Scatter.empty, (views, 2, 1)))
+
+    def release(self, number: int) -> _Release:
+        known = [release for release in self.releases if release.number == number]
+        found = known[0] if known else _Release(number, Track.empty(2, _SLOTS), Track.empty(1, 2))
+        self.releases = [found, *(other for other in self.releases if other is not found)][:2]
+        return found
+
+
+@dataclass(frozen=True)
+class _Finding:
+    """The histogram and span that moved most, for one signal."""
+
+    score: float
+    tests: int
+    span: int
+    row: int
+    before: Array
+    after: Array
+
+
+class KlDetector:
+    """KL divergence from the stream's own past, and the same test on its error rate.
+
+    Raising `false_alarms_per_1000` (reports, over all signals) finds small shifts sooner. An update
+    that finds a shift returns one alarm for each signal that shows it, the clearest first.
+    """
+
+    def __init__(self, false_alarms_per_1000: float = 1.0) -> None:
+        if not 0 < false_alarms_per_1000 <= 1000:
+            raise InputError("false_alarms_per_1000 must be above 0 and at most 1000")
+        self._rate = false_alarms_per_1000 / 1000
+        self._state = _State.empty(1, 1)
+
+    def update(
+        self, window: Window, view_names: Sequence[str], classes: Sequence[str]
+    ) -> list[Alarm]:
+        release = self._add(window)
+        if self._within_scene():
+            return []
+        findings = self._examine(release)
+        margins = {
+            signal: found.score + NormalDist().inv_cdf(self._rate * _SHARES[signal] / found.tests)
+            for signal, found in findings.items()
+        }
+        signals = sorted((s for s in margins if margins[s] > 0), key=lambda s: -margins[s])
+        if signals:
+            self._rebase(max(findings[signal].span for signal in signals))
+        return [Alarm(s, _describe(s, findings[s], view_names, classes)) for s in signals]
+
+    def save(self) -> bytes:
+        packed = msgspec.msgpack.encode(self._state, enc_hook=_pack_array)
+        return bytes([STATE_FORMAT]) + zlib.compress(packed, 1)
+
+    def restore(self, saved: bytes) -> None:
+        if saved[:1] != bytes([STATE_FORMAT]):
+            raise SiftlineError("the drift detector's state is of another format")
+        try:
+            packed = zlib.decompress(saved[1:])
+            self._state = msgspec.msgpack.decode(packed, type=_State, dec_hook=_unpack_array)
+        except (zlib.error, msgspec.DecodeError) as error:
+            raise SiftlineError(f"the drift detector's state is damaged: {error}") from error
+
+    def _add(self, window: Window) -> _Release:
+        inputs = np.asarray(window.inputs, float)
+        counted = inputs.any()
+        if counted and inputs.shape != self._state.inputs.pending.shape:
+            self._state = _State.empty(*inputs.shape)
+        state = self._state
+        release = state.release(window.release)
+        slots = np.arange(len(window.predicted)) % _SLOTS
+        predicted = np.bincount(slots, window.predicted, _SLOTS)
+        release.answers.pending[0] += predicted
+        release.answers.pending[1, : len(window.confidence)] += window.confidence
+        release.errors.pending[0] += max(window.labelled - window.wrong, 0), window.wrong
+        if counted:
+            state.inputs.pending += inputs
+            state.held += 1
+        return release
+
+    def _within_scene(self) -> bool:
+        """Whether to wait for more. A report that shows one scene is one sample, however long."""
+        state = self._state
+        samples = state.inputs.pending[0].sum()
+        if samples < _BLOCK_SAMPLES:
+            return False
+        fullest = np.sort(state.inputs.pending.max(axis=1)) / samples
+        answers = state.releases[0].answers.pending[0]
+        narrow = fullest[len(fullest) // 3] > 0.8 and answers.max() >= 0.8 * answers.sum()
+        # On a stream that has no such scenes, a narrow report is news: a lens may be covered.
+        expected = state.scenic > 0.03
+        state.reports = min(state.reports + 1, 200)
+        state.scenic += (float(narrow) - state.scenic) / state.reports
+        outlasted = state.held >= _SCENE_REPORTS and samples >= _SCENE_SAMPLES
+        return bool(narrow and expected and not outlasted)
+
+    def _examine(self, release: _Release) -> dict[Signal, _Finding]:
+        """Close the blocks that are ready, and score them."""
+        state = self._state
+        findings: dict[Signal, _Finding] = {}
+        ready = state.inputs.pending[0].sum() >= _BLOCK_SAMPLES
+        if ready:
+            state.inputs.close_block(state.of_inputs)
+            state.held = 0
+        dispersion = state.of_inputs.dispersion(state.inputs.blocks)
+        typical = dispersion.typical()
+        if ready:
+            compared = state.inputs.compare(dispersion.borrowing(typical), state.of_inputs.size)
+            findings["inputs"] = _strongest(compared, slice(None))
+        if release.answers.pending[0].sum() >= _BLOCK_SAMPLES:
+            compared = _advance(release.answers, state.of_answers, typical)
+            findings["predictions"] = _strongest(compared, slice(0, 1))
+            findings["confidence"] = _strongest(compared, slice(1, 2))
+        if (labels := release.errors.pending.sum()) >= _BLOCK_LABELS:
+            # Where few samples have labels, a run holds few of them.
+            share = min(labels / max(state.of_inputs.size, 1), 1)
+            thinned = Dispersion(1 + (typical.value - 1) * share, typical.freedom)
+            compared = _advance(release.errors, state.of_errors, thinned)
+            before, after = compared.before, compared.after
+            compared.scores *= after[..., 1] * before[..., 0] > before[..., 1] * after[..., 0]
+            findings["errors"] = _strongest(compared, slice(None))
+        return findings
+
+    def _rebase(self, span: int) -> None:
+        """Start every reference afresh, so that no slower signal tells of the same shift."""
+        state = self._state
+        for scatter in (state.of_inputs, state.of_answers, state.of_errors):
+            scatter.forgive(span)
+        state.inputs.restart()
+        state.releases, state.held = [], 0
+
+
+def _advance(track: Track, scatter: Scatter, typical: Dispersion) -> Comparison:
+    track.close_block(scatter)
+    return track.compare(scatter.dispersion(track.blocks).borrowing(typical), scatter.size)
+
+
+def _strongest(compared: Comparison, rows: slice) -> _Finding:
+    scores = compared.scores[:, rows]
+    span, row = divmod(int(scores.argmax()), scores.shape[1])
+    before, after = compared.before[span, rows][row], compared.after[span, rows][row]
+    return _Finding(float(scores[span, row]), scores.size, int(SPANS[span]), row, before, after)
+
+
+def _describe(
+    signal: Signal, found: _Finding, view_names: Sequence[str], classes: Sequence[str]
+) -> str:
+    before, after = found.before / found.before.sum(), found.after / found.after.sum()
+    if signal == "errors":
+        return f"errors {_change(before[1], after[1])}"
+    if signal == "predictions":
+        slot = int(np.abs(np.sqrt(after) - np.sqrt(before)).argmax())
+        first, *others = classes[slot::_SLOTS] or ["a new class"]
+        more = f" and {len(others)} more" if others else ""
+        return f"answers of “{first}”{more} {_change(before[slot], after[slot])}"
+    # How much of the traffic crossed each edge upwards. Where that differs in sign, it spread.
+    crossed = (before - after).cumsum()
+    one_way = abs(crossed.sum()) > 0.5 * np.abs(crossed).sum()
+    direction = "rose" if crossed.sum() > 0 else "fell"
+    if signal == "confidence":
+        middles = (np.arange(_SLOTS) + 0.5) / CONFIDENCE_BINS
+        change = _change((before * middles).sum(), (after * middles).sum())
+        return f"confidence {change if one_way else 'changed'}"
+    name = view_names[found.row] if found.row < len(view_names) else "the inputs"
+    return f"{name} {direction if one_way and has_direction(name) else 'changed'}"
+
+
+def _change(before: float, after: float) -> str:
+    digits = 0 if abs(after - before) >= 0.02 else 1 if abs(after - before) >= 0.002 else 3
+    return f"{'rose' if after > before else 'fell'} from {before:.{digits}%} to {after:.{digits}%}"
+
+
+def _pack_array(array: Array) -> Any:
+    return array.shape, array.astype("<f4").tobytes()
+
+
+def _unpack_array(_: type, packed: Any) -> Array:
+    shape, raw = packed
+    return np.frombuffer(raw, "<f4").reshape(shape).astype(float)

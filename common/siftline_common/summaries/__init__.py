@@ -1,0 +1,1 @@
+"""Small summaries of all of a site's traffic, which merge by addition."""
