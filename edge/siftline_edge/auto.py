@@ -54,6 +54,8 @@ class Auto:
         if not batch.revisit:
             self._note_traffic(batch, first, doubt)
         usual_doubt = self._doubt_sum / (self._counts.sum() + _FIRST_FEW)
+        if not self._counts.any():  # after a restart, the spool must not escape the discounts
+            usual_doubt = float(doubt.mean())
 
         values = self._own_values(batch, chances, first, second, doubt)
         leeway = np.where(batch.labels == UNKNOWN_CLASS, 0, min(usual_doubt, _MOST_LEEWAY))

@@ -10,6 +10,8 @@ RIGHT = -1  # the note on a sample whose label the model had predicted
 
 _DIMENSIONS = 48
 _VOTERS = 5
+_COMMON = 0.1, 0.2  # shares of the memory, between which a twin ceases to be a surprise
+_OTHER_START = 2**24  # ids this much higher are from before a restart, and so earlier
 _CROWD = 16  # the neighbour whose distance counts as ordinary; a burst of copies is shorter
 _NEAR, _NEAR_IN_BURST = 0.1, 0.7  # squared distances, as parts of the ordinary one
 _BURST = 32  # samples
@@ -64,6 +66,9 @@ def drift(labelled: Memory, points: Array, own: Array) -> Array:
     A note is RIGHT, or else the label that the model missed. The result is the share of neighbours
     that are mistakes with one label, less the share that are right. The points at `own` are
     the newest in the memory, and do not vote on themselves.
+
+    Drift often begins with too few samples to win a vote. So a mistake also counts if its nearest
+    neighbour is the same mistake, unless that mistake is common enough to be there by chance.
     """
     agreement = np.zeros(len(points))
     if len(labelled.ids) <= _VOTERS or (labelled.notes == RIGHT).all():
@@ -79,6 +84,10 @@ def drift(labelled: Memory, points: Array, own: Array) -> Array:
     right = votes == RIGHT
     agreeing = ((votes == votes[:, None]) & ~right).sum(axis=1).max(axis=0)
     agreement[rows] = np.maximum(agreeing - right.sum(axis=0), 0) / _VOTERS
+    missed = labelled.notes[np.arange(-len(own), 0)]
+    twins = (missed != RIGHT) & (missed == labelled.notes[nearest[own]])
+    common = (missed[twins, None] == labelled.notes).mean(axis=1)
+    agreement[own[twins]] = np.maximum(agreement[own[twins]], np.interp(common, _COMMON, (1, 0)))
     return agreement
 
 
@@ -106,7 +115,7 @@ def covered(promising: Memory, ids: Array, points: Array) -> Array:
     radius = ordinary[rows] * (_NEAR + (_NEAR_IN_BURST - _NEAR) * np.exp(-np.abs(gaps) / _BURST))
     likeness = np.minimum(2 - 2 * distances[rows, others] / radius, 1)  # full within half of it
     most = np.zeros(len(ids))
-    np.maximum.at(most, rows, (gaps > 0) * likeness * promising.notes[others])
+    np.maximum.at(most, rows, ((gaps > 0) | (gaps < -_OTHER_START)) * likeness * promising.notes[others])
     return most
 
 

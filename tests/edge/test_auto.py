@@ -75,6 +75,28 @@ def test_a_cluster_of_mistakes_counts_only_as_far_as_its_labels_agree():
     assert scores[0] == about(3 / 5)
 
 
+def test_two_like_mistakes_side_by_side_are_drift_unless_that_mistake_is_common():
+    def twin_score(others):
+        auto = settled()
+        auto.score(batch(SURE[[0] * 300], np.arange(300) < others, start=3000))
+        return auto.score(batch(SURE[[0] * 2], 1, start=4000, embeddings=cluster(2)))[0]
+
+    assert twin_score(others=0) == about(1)
+    assert twin_score(others=120) < 0.5
+
+
+def test_after_a_restart_the_spool_does_not_outrank_the_same_traffic_fresh():
+    auto, chances = Auto(), [[0.5, 0.25, 0.25], [0.25, 0.5, 0.25], [0.25, 0.25, 0.5]] * 100
+    spooled = auto.score(batch(chances, revisit=True))
+    assert spooled.mean() < auto.score(batch(chances, start=1000)).mean() / 2
+
+
+def test_a_copy_of_a_sample_from_before_a_restart_is_a_copy_though_its_id_is_lower():
+    auto, points = settled(), apart(1)
+    auto.score(batch([TORN], start=2**40, embeddings=points))
+    assert auto.score(batch([TORN], embeddings=points)) == about([0.1])
+
+
 def test_a_mistake_that_is_labelled_again_and_again_is_not_its_own_cluster():
     auto = settled()
     for _ in range(8):
