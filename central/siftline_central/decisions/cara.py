@@ -95,18 +95,18 @@ def fit_period(staleness: Array, retrain_cost: float, *, same_period: bool = Fal
     periods = np.arange(len(staleness))
     ages = periods[:, None] - periods
     costs = _costs(ages, periods, staleness, retrain_cost, same_period)
-    return int(periods[_least(costs)][-1]) + 1
+    return _last_least(costs) + 1
 
 
 def _fit(signal: Array, staleness: Array, retrain_cost: float, same_period: bool) -> float:
-    # Cost is a step function of τ, with steps only where a column reaches a new height.
-    below = np.tri(len(signal), k=-1, dtype=bool)
-    heights = np.unique(np.maximum.accumulate(np.where(below, signal, -np.inf))[below])
-    if not len(heights):
+    # Cost is a step function of τ, so trying the observed values is exact.
+    observed = np.unique(signal[np.tri(len(signal), k=-1, dtype=bool)])
+    if not len(observed):
         return math.inf
-    thresholds = np.r_[-np.inf, heights]
-    best = np.flatnonzero(_least(_costs(signal, thresholds, staleness, retrain_cost, same_period)))
-    return float(thresholds[best[len(best) // 2]])
+    thresholds = np.r_[-np.inf, observed]
+    return float(
+        thresholds[_last_least(_costs(signal, thresholds, staleness, retrain_cost, same_period))]
+    )
 
 
 def _costs(
@@ -122,5 +122,6 @@ def _costs(
     return costs
 
 
-def _least(costs: Array) -> Array:
-    return np.isclose(costs, costs.min(), rtol=1e-9, atol=0)
+def _last_least(costs: Array) -> int:
+    """Ties are many, and the one that retrains least readily does best on later periods."""
+    return int(np.flatnonzero(np.isclose(costs, costs.min(), rtol=1e-9, atol=0))[-1])

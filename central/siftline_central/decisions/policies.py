@@ -1,13 +1,26 @@
 """The built-in retraining policies. None keeps state: the situation holds all that they know."""
 
-from collections.abc import Callable
+import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from siftline_central.decisions import cara
-from siftline_central.decisions.situation import Decision, Keep, Policy, Recall, Retrain, Situation
-from siftline_central.decisions.staleness import completed
+from siftline_central.decisions.auto_policy import Auto
+from siftline_central.decisions.situation import (
+    Decision,
+    Keep,
+    Policy,
+    Recall,
+    Retrain,
+    Situation,
+    mistakes,
+)
+from siftline_central.decisions.staleness import completed, noise
+from siftline_common.schema import Array
 
 __all__ = ["BUILT_IN", "Decision", "Keep", "Policy", "Recall", "Retrain", "Situation", "completed"]
+
+_STANDARD_ERRORS = 3
 
 
 class Never:
@@ -24,57 +37,100 @@ class OnDrift:
 
 @dataclass(frozen=True)
 class Periodic:
-    periods: int
+    periods: float
 
     def decide(self, situation: Situation) -> Decision:
+        if math.isinf(self.periods):
+            return Keep("no retrain so far would have saved the mistakes that it costs")
         age = situation.now - situation.since
-        reason = f"it has served {age} periods, and a retrain is due after {self.periods}"
+        reason = f"its age in periods is {age}, and a retrain is due at {self.periods:g}"
         return Retrain(reason) if age >= self.periods else Keep(reason)
 
 
-def _fitted(situation: Situation, fit: Callable[..., float], unfitted: float) -> float:
-    history = situation.staleness
-    if situation.offline:
-        history = history[: situation.offline, : situation.offline]
-    elif len(history) < 8:
-        return unfitted
-    return fit(completed(history), situation.retrain_cost, same_period=situation.same_period)
+@dataclass(frozen=True)
+class Schedule:
+    """Retrains in the rows that are multiples of `periods`, so it needs a window that stays put."""
 
+    periods: int
 
-class CaraThreshold:
     def decide(self, situation: Situation) -> Decision:
-        limit = _fitted(situation, cara.fit_threshold, situation.retrain_cost)
-        cost = situation.cycle[-1:].sum()
-        reason = f"it cost {cost:.0f} mistakes in the last period, and the limit is {limit:.0f}"
-        return Retrain(reason) if cost > limit else Keep(reason)
+        reason = f"this is period {situation.now}, and a retrain is due every {self.periods}"
+        due = situation.now > situation.since and situation.now % self.periods == 0
+        return Retrain(reason) if due else Keep(reason)
 
 
-class CaraCumulative:
+@dataclass(frozen=True)
+class Threshold:
+    limit: float
+
     def decide(self, situation: Situation) -> Decision:
-        limit = _fitted(situation, cara.fit_cumulative, situation.retrain_cost)
-        cost = situation.cycle.sum()
-        reason = f"keeping it has cost {cost:.0f} mistakes so far, and the limit is {limit:.0f}"
-        return Retrain(reason) if cost > limit else Keep(reason)
+        return _against(self.limit, situation.cycle[-1:], "in the last period")
 
 
-class CaraPeriodic:
+@dataclass(frozen=True)
+class Cumulative:
+    limit: float
+
     def decide(self, situation: Situation) -> Decision:
-        return Periodic(int(_fitted(situation, cara.fit_period, 8))).decide(situation)
+        return _against(self.limit, situation.cycle, "so far")
 
 
-class Auto:
+def _against(limit: float, costs: Array, when: str) -> Decision:
+    if not len(costs):
+        return Keep("its mistakes have not been measured yet")
+    cost = float(costs.sum())
+    due = f"above {mistakes(limit)}" if limit > -math.inf else "in every period"
+    reason = f"keeping it has cost {mistakes(cost)} {when}, and a retrain is due {due}"
+    return Retrain(reason) if cost > limit else Keep(reason)
+
+
+class Cara(ABC):
+    """A rule with one parameter, fitted on the offline prefix, or live on the whole history."""
+
     def decide(self, situation: Situation) -> Decision:
-        cost, price = situation.cycle.sum(), situation.retrain_cost
-        reason = (
-            f"keeping it has cost {cost:.0f} mistakes so far, and a retrain must save {price:.0f}"
-        )
-        if cost <= price:
-            return Keep(reason)
-        row = situation.staleness[-1]
-        for column in sorted(situation.recallable, key=lambda column: row[column])[:1]:
-            if row[column] < row[situation.serving] / 4:
-                return Recall(column, f"an earlier release would cost {row[column]:.0f} mistakes")
-        return Retrain(reason)
+        return self.fitted(situation).decide(situation)
+
+    def fitted(self, situation: Situation) -> Policy:
+        if situation.offline:
+            prefix = situation.staleness[: situation.offline, : situation.offline]
+            return self._rule(situation, completed(prefix), -math.inf)
+        history, price = completed(situation.staleness), situation.retrain_cost
+        margin = _STANDARD_ERRORS * noise(situation.staleness, price)
+        # Until a retrain would clearly have paid, a fit only learns the highest value seen.
+        best = cara.oracle(history, price, same_period=situation.same_period)
+        saving = price + history[:, 0].sum() - best.cost
+        informative = saving > margin * math.sqrt(len(history))
+        return self._rule(situation, history if informative else None, margin)
+
+    @abstractmethod
+    def _rule(self, situation: Situation, history: Array | None, margin: float) -> Policy:
+        """`margin` is what noise may add to one period's staleness. No limit is set below it."""
+
+
+class CaraThreshold(Cara):
+    def _rule(self, situation: Situation, history: Array | None, margin: float) -> Policy:
+        limit = situation.retrain_cost
+        if history is not None:
+            limit = cara.fit_threshold(history, limit, same_period=situation.same_period)
+        return Threshold(max(limit, margin))
+
+
+class CaraCumulative(Cara):
+    def _rule(self, situation: Situation, history: Array | None, margin: float) -> Policy:
+        limit = situation.retrain_cost
+        if history is not None:
+            limit = cara.fit_cumulative(history, limit, same_period=situation.same_period)
+        return Cumulative(max(limit, margin * math.sqrt(max(1, len(situation.cycle)))))
+
+
+class CaraPeriodic(Cara):
+    def _rule(self, situation: Situation, history: Array | None, margin: float) -> Policy:
+        if history is None:
+            return Periodic(math.inf)
+        price = situation.retrain_cost
+        periods = cara.fit_period(history, price, same_period=situation.same_period)
+        # The fit also chose a phase, which only a fixed first row can preserve.
+        return Schedule(periods) if situation.offline else Periodic(periods)
 
 
 BUILT_IN: dict[str, Policy] = {

@@ -13,7 +13,8 @@ class Situation:
     """All that a policy knows. Costs are in the unit of staleness, which live is mistakes.
 
     `staleness` is T×T: [t, p] is what the model trained in period p cost in period t, for p <= t,
-    and NaN where unknown. The last row is now, and its last column is NaN.
+    and NaN where unknown. The last row is now, and its last column is NaN. The diagonal is 0
+    where a model was trained, and NaN in a column that stands for one from before the first row.
     """
 
     staleness: Array
@@ -66,3 +67,13 @@ Decision = Keep | Retrain | Recall
 class Policy(Protocol):
     def decide(self, situation: Situation) -> Decision:
         """Called once a period. The reason is one plain sentence for the operator."""
+
+
+def mistakes(cost: float) -> str:
+    """A cost, for a reason.
+
+    >>> mistakes(1234.5), mistakes(2.46), mistakes(1), mistakes(-0.01)
+    ('1,234 mistakes', '2.5 mistakes', '1 mistake', '0 mistakes')
+    """
+    number = f"{cost:,.0f}" if abs(cost) >= 10 else f"{cost:z.1f}".removesuffix(".0")
+    return "1 mistake" if number == "1" else f"{number} mistakes"

@@ -5,6 +5,28 @@ import numpy as np
 from siftline_common.schema import Array
 
 
+def measured(staleness: Array) -> Array:
+    """True at the known entries below the diagonal."""
+    known: Array = np.tri(len(staleness), k=-1, dtype=bool) & np.isfinite(staleness)
+    return known
+
+
+def noise(staleness: Array, retrain_cost: float) -> float:
+    """The standard deviation of one entry's error.
+
+    Negative entries show it, as a fresh model is seldom really worse. So do the steps down a
+    column. An offset inflates the first estimate and drift the second, so the smaller counts.
+    """
+    known = measured(staleness)
+    entries = staleness[known]
+    steps = np.diff(np.where(known, staleness, 0), axis=0)[known[1:] & known[:-1]]
+    estimate = _root_mean_square(entries[entries < 0])
+    if len(steps):
+        estimate = min(estimate, _root_mean_square(steps) / 2**0.5)
+    # The first few entries may hide any noise, so they are not taken at their word.
+    return max(estimate, retrain_cost / max(1, len(entries)))
+
+
 def completed(staleness: Array) -> Array:
     """A copy with every unknown entry estimated, and zeros on and above the diagonal.
 
@@ -17,13 +39,17 @@ def completed(staleness: Array) -> Array:
     """
     periods = len(staleness)
     below = np.tri(periods, k=-1, dtype=bool)
-    known = below & np.isfinite(staleness)
+    known = measured(staleness)
     drift = np.zeros(periods)
     for t in np.flatnonzero(known.any(axis=1)):
         newest = np.flatnonzero(known[t])[-1]
         drift[t:] = drift[newest] + staleness[t, newest]
     drift = np.maximum(0, _rising(drift))
     return np.where(known, staleness, np.where(below, drift[:, None] - drift, 0.0))
+
+
+def _root_mean_square(values: Array) -> float:
+    return float(np.sqrt(np.mean(values**2))) if len(values) else 0.0
 
 
 def _rising(values: Array) -> Array:
