@@ -2,25 +2,24 @@
 
 The detector follows three tracks: the inputs, a release's answers (classes and confidence), and a
 release's errors. `divergence` scores each histogram. This module decides what is compared with
-what, shares the false-alarm rate among the tests, and puts an alarm into words.
+what, and shares the false-alarm rate among the tests.
 """
 
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 from typing import Any, Literal, Protocol, runtime_checkable
 
 import msgspec
 import numpy as np
 
-from siftline_central.decisions.divergence import SPANS, Comparison, Dispersion, Scatter, Track
+from siftline_central.decisions import drift_wording
+from siftline_central.decisions.divergence import Comparison, Dispersion, Scatter, Track
 from siftline_common.errors import InputError, SiftlineError
-from siftline_common.protocol.parcels import CONFIDENCE_BINS
 from siftline_common.schema import Array
-from siftline_common.summaries.views import has_direction
 
-STATE_FORMAT = 1
+STATE_FORMAT = 2
 Signal = Literal["inputs", "predictions", "confidence", "errors"]
 
 _SHARES: dict[Signal, float] = {
@@ -29,11 +28,14 @@ _SHARES: dict[Signal, float] = {
     "predictions": 0.15,
     "confidence": 0.15,
 }
+_SPAN_TESTS = 2.5  # the six spans overlap, and err about as often as this many separate tests
 _SLOTS = 20  # classes beyond these share them, which bounds the state and keeps bins filled
 _BLOCK_SAMPLES = 50
 _BLOCK_LABELS = 20
 _SCENE_REPORTS = 32  # a scene that outlasts both of these is a condition, and its end is a shift
 _SCENE_SAMPLES = 5000
+_CALM = 6  # blocks
+_RELEASES = 3  # late reports and labels, and a rollback, find their references
 
 
 @dataclass(frozen=True)
@@ -82,12 +84,12 @@ class _Release:
 @dataclass
 class _State:
     inputs: Track
-    releases: list[_Release]  # the last two heard of, latest first
+    releases: list[_Release]  # the last few heard of, latest first
     of_inputs: Scatter
     of_answers: Scatter
     of_errors: Scatter
-    scenic: float = 1  # how often a report has shown just one scene; feared until seen otherwise
-    reports: int = 0
+    scenic: bool = True  # whether a scene may fill a report; feared until seen otherwise
+    calm: int = _CALM  # blocks since the last alarm, up to _CALM
     held: int = 0  # reports in the pending block
 
     @classmethod
@@ -97,7 +99,9 @@ class _State:
     def release(self, number: int) -> _Release:
         known = [release for release in self.releases if release.number == number]
         found = known[0] if known else _Release(number, Track.empty(2, _SLOTS), Track.empty(1, 2))
-        self.releases = [found, *(other for other in self.releases if other is not found)][:2]
+        self.releases = [found, *(other for other in self.releases if other is not found)][
+            :_RELEASES
+        ]
         return found
 
 
@@ -106,7 +110,7 @@ class _Finding:
     """The histogram and span that moved most, for one signal."""
 
     score: float
-    tests: int
+    tests: float
     span: int
     row: int
     before: Array
@@ -176,17 +180,14 @@ class KlDetector:
         """Whether to wait for more. A report that shows one scene is one sample, however long."""
         state = self._state
         samples = state.inputs.pending[0].sum()
-        if samples < _BLOCK_SAMPLES:
+        # On a stream without long scenes, a narrow report is news: a lens may be covered.
+        if samples < _BLOCK_SAMPLES or not state.scenic:
             return False
         fullest = np.sort(state.inputs.pending.max(axis=1)) / samples
         answers = state.releases[0].answers.pending[0]
         narrow = fullest[len(fullest) // 3] > 0.8 and answers.max() >= 0.8 * answers.sum()
-        # On a stream that has no such scenes, a narrow report is news: a lens may be covered.
-        expected = state.scenic > 0.03
-        state.reports = min(state.reports + 1, 200)
-        state.scenic += (float(narrow) - state.scenic) / state.reports
         outlasted = state.held >= _SCENE_REPORTS and samples >= _SCENE_SAMPLES
-        return bool(narrow and expected and not outlasted)
+        return bool(narrow and not outlasted)
 
     def _examine(self, release: _Release) -> dict[Signal, _Finding]:
         """Close the blocks that are ready, and score them."""
@@ -195,45 +196,51 @@ class KlDetector:
         ready = state.inputs.pending[0].sum() >= _BLOCK_SAMPLES
         if ready:
             state.inputs.close_block(state.of_inputs)
-            state.held = 0
         dispersion = state.of_inputs.dispersion(state.inputs.blocks)
         typical = dispersion.typical()
         if ready:
-            compared = state.inputs.compare(dispersion.borrowing(typical), state.of_inputs.size)
+            few = state.scenic and state.of_inputs.pairs < 3 and state.held < _SCENE_REPORTS
+            state.scenic = few or bool(8 * typical.value[0, 0] > state.of_inputs.size > 0)
+            state.held, state.calm = 0, min(state.calm + 1, _CALM)
+            compared = state.inputs.compare(state.of_inputs, dispersion.borrowing(typical))
             findings["inputs"] = _strongest(compared, slice(None))
         if release.answers.pending[0].sum() >= _BLOCK_SAMPLES:
-            compared = _advance(release.answers, state.of_answers, typical)
+            release.answers.close_block(state.of_answers)
+            dispersion = state.of_answers.dispersion(release.answers.blocks).borrowing(typical)
+            compared = release.answers.compare(state.of_answers, dispersion)
             findings["predictions"] = _strongest(compared, slice(0, 1))
             findings["confidence"] = _strongest(compared, slice(1, 2))
-        if (labels := release.errors.pending.sum()) >= _BLOCK_LABELS:
+        if release.errors.pending.sum() >= _BLOCK_LABELS:
+            release.errors.close_block(state.of_errors)
             # Where few samples have labels, a run holds few of them.
-            share = min(labels / max(state.of_inputs.size, 1), 1)
+            share = min(state.of_errors.size / max(state.of_inputs.size, 1), 1)
             thinned = Dispersion(1 + (typical.value - 1) * share, typical.freedom)
-            compared = _advance(release.errors, state.of_errors, thinned)
+            dispersion = state.of_errors.dispersion(release.errors.blocks).trusting(thinned)
+            compared = release.errors.compare(state.of_errors, dispersion)
             before, after = compared.before, compared.after
-            compared.scores *= after[..., 1] * before[..., 0] > before[..., 1] * after[..., 0]
-            findings["errors"] = _strongest(compared, slice(None))
+            compared.scores[:] *= after[..., 1] * before[..., 0] > before[..., 1] * after[..., 0]
+            # Only rises count, which makes each of these half a test.
+            findings["errors"] = replace(_strongest(compared, slice(None)), tests=_SPAN_TESTS / 2)
         return findings
 
     def _rebase(self, span: int) -> None:
         """Start every reference afresh, so that no slower signal tells of the same shift."""
         state = self._state
-        for scatter in (state.of_inputs, state.of_answers, state.of_errors):
-            scatter.forgive(span)
-        state.inputs.restart()
-        state.releases, state.held = [], 0
-
-
-def _advance(track: Track, scatter: Scatter, typical: Dispersion) -> Comparison:
-    track.close_block(scatter)
-    return track.compare(scatter.dispersion(track.blocks).borrowing(typical), scatter.size)
+        # Alarms in quick succession are the stream's habit, and are learnt in full.
+        if state.calm == _CALM:
+            for scatter in (state.of_inputs, state.of_answers, state.of_errors):
+                scatter.forgive(span)
+        state.inputs = Track.empty(*state.inputs.pending.shape)
+        state.releases, state.held, state.calm = [], 0, 0
 
 
 def _strongest(compared: Comparison, rows: slice) -> _Finding:
     scores = compared.scores[:, rows]
     span, row = divmod(int(scores.argmax()), scores.shape[1])
     before, after = compared.before[span, rows][row], compared.after[span, rows][row]
-    return _Finding(float(scores[span, row]), scores.size, int(SPANS[span]), row, before, after)
+    return _Finding(
+        float(scores[span, row]), _SPAN_TESTS * scores.shape[1], span, row, before, after
+    )
 
 
 def _describe(
@@ -241,27 +248,13 @@ def _describe(
 ) -> str:
     before, after = found.before / found.before.sum(), found.after / found.after.sum()
     if signal == "errors":
-        return f"errors {_change(before[1], after[1])}"
+        return drift_wording.of_errors(before, after)
     if signal == "predictions":
-        slot = int(np.abs(np.sqrt(after) - np.sqrt(before)).argmax())
-        first, *others = classes[slot::_SLOTS] or ["a new class"]
-        more = f" and {len(others)} more" if others else ""
-        return f"answers of “{first}”{more} {_change(before[slot], after[slot])}"
-    # How much of the traffic crossed each edge upwards. Where that differs in sign, it spread.
-    crossed = (before - after).cumsum()
-    one_way = abs(crossed.sum()) > 0.5 * np.abs(crossed).sum()
-    direction = "rose" if crossed.sum() > 0 else "fell"
+        return drift_wording.of_predictions(before, after, classes)
     if signal == "confidence":
-        middles = (np.arange(_SLOTS) + 0.5) / CONFIDENCE_BINS
-        change = _change((before * middles).sum(), (after * middles).sum())
-        return f"confidence {change if one_way else 'changed'}"
+        return drift_wording.of_confidence(before, after)
     name = view_names[found.row] if found.row < len(view_names) else "the inputs"
-    return f"{name} {direction if one_way and has_direction(name) else 'changed'}"
-
-
-def _change(before: float, after: float) -> str:
-    digits = 0 if abs(after - before) >= 0.02 else 1 if abs(after - before) >= 0.002 else 3
-    return f"{'rose' if after > before else 'fell'} from {before:.{digits}%} to {after:.{digits}%}"
+    return drift_wording.of_view(before, after, name)
 
 
 def _pack_array(array: Array) -> Any:

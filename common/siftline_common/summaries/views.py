@@ -18,7 +18,7 @@ from siftline_common.schema import Array, Images, Layout, Sequences, Table
 
 BINS = 4
 MAX_VIEWS = 12
-MAX_FEATURES = 192  # each adds about two bytes to a compressed manifest
+MAX_FEATURES = 180  # each adds about two bytes to a compressed manifest
 
 _QUANTILES = (0.15, 0.5, 0.85)  # thin outer bins also show a change of spread
 _GRID = 10  # points along each side of an image
@@ -132,7 +132,7 @@ def _of_images(layout: Images, flat: Array) -> Array:
     positions, weights = _probes(layout)
     # Whole numbers, small enough to add exactly: a sample counts the same in any batch.
     pixels = flat.take(positions, axis=1).astype(np.float32)  # N × channels × 3 × points
-    grey = pixels[:, 0] if pixels.shape[1] == 1 else pixels.sum(axis=1) // 3
+    grey = pixels[:, 0] if pixels.shape[1] == 1 else np.rint(pixels.sum(axis=1) / 3)
     here = grey[:, 0]
     grey[:, 1:] -= grey[:, :1]  # now the steps to the right and downwards
     products = np.einsum("nip,nip->in", grey, grey).astype(float)
