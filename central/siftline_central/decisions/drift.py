@@ -94,7 +94,8 @@ class _State:
 
     @classmethod
     def empty(cls, views: int, bins: int) -> "_State":
-        return cls(Track.empty(views, bins), [], *map(Scatter.empty, (views, 2, 1)))
+        scatters = Scatter.empty(views), Scatter.empty(2), Scatter.empty(1)
+        return cls(Track.empty(views, bins), [], *scatters)
 
     def release(self, number: int) -> _Release:
         known = [release for release in self.releases if release.number == number]
