@@ -1,5 +1,6 @@
 """Small data, a virtual fleet and real commands, for tests that join both ends."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -63,6 +64,7 @@ class Rig:
         self.site = self.fleet.sites[0]
         self.store = self.fleet.coordinator.store
         self._initial = len(plan.initial)
+        self._seeds = itertools.count(1000)
 
     @property
     def state(self):
@@ -87,6 +89,21 @@ class Rig:
     def retrain(self):
         self.fleet.command(Retrain())
         self.fleet.settle()
+
+    def stream(self, periods, change=lambda site, data: data.labels, count=100):
+        """Every site answers `count` points in each quarter of an hour, with labels by `change`."""
+        for _ in range(3 * periods):
+            for site in self.fleet.sites:
+                data = points(count // 3, seed=next(self._seeds))
+                labels = change(site.name, data)
+                site.predict(data.inputs, None if labels is None else list(labels))
+            self.wait(300)
+
+    def decided(self, *, last=-1):
+        return [e.kind for e in self.store.journal.entries(last=last, keeps=False).values()]
+
+    def serving(self):
+        return {site.core.state.release for site in self.fleet.sites}
 
     def stored(self):
         """What sites sent, by the id that the caller got."""

@@ -1,5 +1,6 @@
 """The commands and the library as users run them: real processes, over the embedded broker."""
 
+import json
 import os
 import re
 import shutil
@@ -7,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 import tomllib
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +17,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from siftline_central.project import open_store
 from siftline_common.errors import InputError, SiftlineError
 from siftline_edge import Agent, NoModelError, agent, inbox
 from siftline_edge.selection import Selection
@@ -80,6 +83,58 @@ def test_the_daemon_replays_sends_takes_a_release_and_stops_cleanly(here):
     )
     for secret in ("invite", "central/coordinator.db", "site/agent.db"):
         assert Path(secret).stat().st_mode & 0o077 == 0
+
+
+def test_an_operator_rolls_back_and_pins_a_live_site_and_reads_why(here):
+    def central(name, *arguments, code=0):
+        done = command("central", name, "central", *arguments, code=code)
+        return done.stdout + done.stderr
+
+    assert "no sound release served before release 1" in central("rollback", code=2)
+    with running("central", "run", "central"), Agent.open("site", "invite") as gate:
+        gate.wait_for_model(timeout=60)
+        central("retrain")
+        gate.wait_for_model(timeout=60, release=2)
+        assert "Sites will serve release 1" in central("rollback")
+        wait_until(lambda: gate.release == 1)
+        central("pin", 2)
+        wait_until(lambda: gate.release == 2)
+    assert "release 2 is pinned" in central("retrain", code=2)
+    assert "there is no release 9" in central("pin", 9, code=2)
+    assert re.search(r"2 +pinned .*\n.*\n +1 +issued", central("releases"))
+    newest, _ = json.loads(central("releases", "--json"))
+    assert newest["evidence"]["overall"]["samples"] == 60
+    assert "not pinned" in central("unpin")
+    kinds = [entry["kind"] for entry in json.loads(central("decisions", "--json"))]
+    assert kinds == ["retrain", "issue", "rollback", "pin", "unpin"]
+    assert "rollback 1: it replaces release 2, as the operator asked for it" in central("status")
+
+
+def test_a_live_coordinator_answers_drift_with_a_canary_and_a_release(here):
+    settings = Path("central/siftline.toml")
+    settings.write_text(
+        settings.read_text().replace('report_every = "15min"', 'report_every = "1s"')
+    )
+    images, labels = here["x_train"], here["y_train"]
+    rounds = iter(range(10**6))
+
+    def feed(change):
+        rows = np.random.default_rng(next(rounds)).integers(600, size=30)
+        gate.predict_batch(change(images[rows]), labels[rows])
+        gate.flush()
+        time.sleep(0.1)
+        return [entry.kind for entry in store.journal.entries().values()]
+
+    with (
+        running("central", "run", "central"),
+        Agent.open("site", "invite") as gate,
+        open_store(Path("central")) as store,
+    ):
+        gate.wait_for_model(timeout=60)
+        wait_until(lambda: feed(lambda batch: batch).count("keep") >= 4)
+        wait_until(lambda: {"drift", "canary", "issue"} <= set(feed(lambda batch: 255 - batch)), 90)
+        gate.wait_for_model(timeout=60, release=2)
+    assert site()["drifting"]
 
 
 def test_killing_both_ends_mid_stream_loses_nothing_that_was_acknowledged(here):

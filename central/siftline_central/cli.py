@@ -13,6 +13,7 @@ from siftline_common.errors import InputError, SiftlineError
 from siftline_common.units import format_size
 
 folder_argument = click.argument("folder", metavar="DIR", type=console.PATH)
+RELEASE = click.IntRange(1, 2**31)
 
 
 @click.group(cls=console.Commands)
@@ -40,6 +41,7 @@ def main() -> None:
 @click.option("--budget", metavar="RATE", help="The most that each site sends, such as 5MB/day.")
 @click.option("--burst", metavar="SIZE", help="How much unused budget a site may save up.")
 @click.option("--data-cap", metavar="RATE", help="A metered plan's allowance, such as 500MB/month.")
+@console.metric_option
 @console.set_option
 def init(
     folder: Path,
@@ -51,6 +53,7 @@ def init(
     budget: str | None,
     burst: str | None,
     data_cap: str | None,
+    metric: str | None,
     pairs: tuple[str, ...],
 ) -> None:
     """Make a project in DIR, and train its first release."""
@@ -58,7 +61,7 @@ def init(
     from siftline_central.status import describe_release
     from siftline_common.config import load_settings, parse_overrides
     from siftline_common.release.runtime import Model
-    from siftline_common.release.scoring import accuracy
+    from siftline_common.release.scoring import score
     from siftline_common.samples.readers import read_data
 
     named = {
@@ -68,6 +71,7 @@ def init(
         "site.data_cap": data_cap,
     }
     overrides = [(key, value) for key, value in named.items() if value is not None]
+    overrides += console.metric_overrides(metric)
     settings = load_settings(config.ProjectSettings, None, overrides + parse_overrides(pairs))
     project.check_vacant(folder)
     size = settings.images.size
@@ -78,8 +82,11 @@ def init(
     click.echo(describe_release(release))
     if data.test is not None:
         with project.open_store(folder) as store:
-            tested = accuracy(Model(store.history.model(1)), data.test.inputs, data.test.labels)
-        click.echo(f"Accuracy on the {len(data.test):,} test samples: {tested:.2%}")
+            tested = score(Model(store.history.model(1)), data.test.inputs, data.test.labels)
+        if tested is not None:
+            click.echo(
+                f"On the {len(data.test):,} test samples: {release.metric.title} {tested:.2%}"
+            )
     click.echo(f"Uplink budget for each site: {settings.site.describe_budget()}")
     click.echo(f"Downlink budget: {settings.site.downlink}; data cap: {settings.site.data_cap}")
     size_text = format_size(release.size_bytes)
@@ -101,7 +108,7 @@ def init(
 @click.option(
     "--with-model",
     is_flag=True,
-    help="Include the latest release, so that the site need not download it.",
+    help="Include the serving release, so that the site need not download it.",
 )
 def invite(folder: Path, site: str, out: Path, broker: str, with_model: bool) -> None:
     """Write the invite with which SITE joins. It holds the site's secret key."""
@@ -135,7 +142,7 @@ def run(folder: Path) -> None:
 @folder_argument
 @console.json_option
 def status(folder: Path, as_json: bool) -> None:
-    """Show the latest release, the store and every site."""
+    """Show the serving release, the store, every site and the latest decisions."""
     from siftline_central.status import print_status, read_status
 
     if as_json:
@@ -146,21 +153,89 @@ def status(folder: Path, as_json: bool) -> None:
 
 @main.command()
 @folder_argument
-def retrain(folder: Path) -> None:
-    """Retrain now on what is stored, and issue the result to every site."""
+@click.option("--canary", is_flag=True, help="Have one site try it in shadow first.")
+def retrain(folder: Path, canary: bool) -> None:
+    """Retrain now, and issue the result to every site unless the gate finds it worse."""
     from siftline_central import project
     from siftline_central.status import describe_release
     from siftline_central.store.commands import Retrain
 
-    number = project.run_command(folder, Retrain()).release
+    number = project.run_command(folder, Retrain(canary)).release
     assert number is not None
     with project.open_store(folder) as store:
-        click.echo(describe_release(store.history.release(number)))
+        release = store.history.release(number)
+    click.echo(f"{describe_release(release)}\n{release.standing.capitalize()}: {release.reason}")
 
 
 @main.command()
 @folder_argument
-@click.option("--model", type=console.PATH, metavar="FILE", help="The latest release, as ONNX.")
+@console.json_option
+def releases(folder: Path, as_json: bool) -> None:
+    """List the releases that are kept, what became of each, and the evidence."""
+    from siftline_central.logbook import describe_releases, read_releases
+
+    listed = read_releases(folder)
+    click.echo(json.dumps(listed, indent=2) if as_json else describe_releases(listed))
+
+
+@main.command()
+@folder_argument
+@click.option(
+    "--last",
+    type=click.IntRange(1, 10**9),
+    default=50,
+    show_default=True,
+    metavar="N",
+    help="How many.",
+)
+@console.json_option
+def decisions(folder: Path, last: int, as_json: bool) -> None:
+    """Show each alarm, keep, retrain, rejection, recall and rollback, with its reason."""
+    from siftline_central.logbook import describe_entries, entry_status
+    from siftline_central.project import open_store
+
+    with open_store(folder) as store:
+        entries = [entry_status(entry) for entry in store.journal.entries(last=last).values()]
+    lines = describe_entries(entries) or ["Nothing has been decided yet."]
+    click.echo(json.dumps(entries, indent=2) if as_json else "\n".join(lines))
+
+
+@main.command()
+@folder_argument
+@click.option("--to", type=RELEASE, metavar="N", help="[default: the one that served before]")
+def rollback(folder: Path, to: int | None) -> None:
+    """Withdraw the serving release, and have every site serve an earlier one."""
+    from siftline_central.project import run_command
+    from siftline_central.store.commands import Rollback
+
+    number = run_command(folder, Rollback(to)).release
+    click.echo(f"Sites will serve release {number}. Unless it is pinned, a retrain may replace it.")
+
+
+@main.command()
+@folder_argument
+@click.argument("release", type=RELEASE, required=False)
+def pin(folder: Path, release: int | None) -> None:
+    """Have every site serve RELEASE, or else the serving one, until `unpin`."""
+    from siftline_central.project import run_command
+    from siftline_central.store.commands import Pin
+
+    click.echo(f"Release {run_command(folder, Pin(release)).release} is pinned.")
+
+
+@main.command()
+@folder_argument
+def unpin(folder: Path) -> None:
+    """Let retraining, recall and rollback replace the serving release again."""
+    from siftline_central.project import run_command
+    from siftline_central.store.commands import Unpin
+
+    click.echo(f"Release {run_command(folder, Unpin()).release} serves, and is not pinned.")
+
+
+@main.command()
+@folder_argument
+@click.option("--model", type=console.PATH, metavar="FILE", help="The serving release, as ONNX.")
 @click.option(
     "--samples",
     type=console.PATH,
@@ -168,7 +243,7 @@ def retrain(folder: Path) -> None:
     help="All stored samples: a .npz file, a .csv file for tables, or a folder for images.",
 )
 def export(folder: Path, model: Path | None, samples: Path | None) -> None:
-    """Write out the latest release, the stored samples, or both."""
+    """Write out the serving release, the stored samples, or both."""
     from siftline_central.project import open_store
     from siftline_central.sample_export import export_samples
     from siftline_common.release.runtime import Model
@@ -178,7 +253,7 @@ def export(folder: Path, model: Path | None, samples: Path | None) -> None:
     with open_store(folder) as store:
         if model is not None:
             _check_output(model, lambda path: Model(path.read_bytes()))
-            number = store.history.latest().number
+            number = store.history.current().number
             model.write_bytes(store.history.model(number))
             click.echo(f"Wrote release {number} to {model}")
         if samples is not None:

@@ -1,18 +1,22 @@
 """From pieces of parcels to the store."""
 
 import logging
+from collections.abc import Callable
 
 from siftline_central.store.database import Store
 from siftline_central.store.sites import Site
 from siftline_common.errors import ProtocolError
 from siftline_common.protocol.messages import MAX_PROBLEM_CHARACTERS, Ack, Piece, tag_of
-from siftline_common.protocol.parcels import Labels, Report, Samples, decode_parcel
+from siftline_common.protocol.parcels import Labels, Samples, decode_parcel
+from siftline_common.protocol.reports import Report
 
 log = logging.getLogger(__name__)
+_TELLING_LABELS = 6
+Listener = Callable[[Report], None]
 
 
-def take_piece(store: Store, site: Site, piece: Piece, wall: float) -> Ack:
-    """The caller sends the acknowledgement only after it has committed."""
+def take_piece(store: Store, site: Site, piece: Piece, wall: float, hear: Listener) -> Ack:
+    """The caller sends the acknowledgement only after it has committed. It may `hear` a report."""
     content = piece.data
     if len(piece.data) < piece.total:
         held = store.sites.held_bytes(site.number, piece.parcel)
@@ -25,7 +29,7 @@ def take_piece(store: Store, site: Site, piece: Piece, wall: float) -> Ack:
     try:
         if tag_of(content) != piece.parcel:
             raise ProtocolError("the parcel does not match its hash")
-        _take_parcel(store, site, content, wall)
+        _take_parcel(store, site, content, wall, hear)
     except ProtocolError as error:
         log.warning("refused a parcel from %r: %s", site.name, error)
         store.sites.forget_pieces(site.number, piece.parcel)  # or a repeat would seem stored
@@ -34,7 +38,7 @@ def take_piece(store: Store, site: Site, piece: Piece, wall: float) -> Ack:
     return Ack(piece.parcel, piece.total)
 
 
-def _take_parcel(store: Store, site: Site, content: bytes, wall: float) -> None:
+def _take_parcel(store: Store, site: Site, content: bytes, wall: float, hear: Listener) -> None:
     match decode_parcel(content):
         case Samples(release, batches):
             samples = [
@@ -45,8 +49,13 @@ def _take_parcel(store: Store, site: Site, content: bytes, wall: float) -> None:
             store.samples.take_late_labels(site.number, labels)
         case Report() as report if store.sites.add_report(site.number, report, wall):
             for tally in report.tallies:
-                site.seen += sum(tally.predicted)
-                if site.latest is None or tally.release > site.latest.release:
+                site.seen += tally.seen
+                if not tally.release:
+                    continue
+                if site.latest is None or (tally.seen and tally.release != site.latest.release):
                     site.latest = tally
                 elif tally.release == site.latest.release:
                     site.latest += tally
+            if site.latest and site.latest.labelled >= _TELLING_LABELS:
+                site.lopsided = site.latest.lopsided
+            hear(report)

@@ -3,8 +3,10 @@
 import msgspec
 
 from siftline_central.config import ProjectSettings
-from siftline_central.store.history import Trained
+from siftline_central.store.records import Trained
+from siftline_central.store.sites import Span
 from siftline_common.learning.settings import TrainingSettings
+from siftline_common.metric import Metric
 from siftline_common.site_settings import UNLIMITED
 
 
@@ -19,10 +21,17 @@ class TrainJob(msgspec.Struct, frozen=True):
     bytes_per_seen: float | None
     settings: TrainingSettings
     seed: int
+    metric: Metric
+    left_out: tuple[Span, ...] = ()
+    lopsided: tuple[int, ...] = ()  # sites whose labels favour some answers
+    sites: int = 0  # that have seen traffic
 
 
 def plan_job(
-    settings: ProjectSettings, number: int, base: int | None = None, bytes_per_seen: float = 0
+    settings: ProjectSettings,
+    number: int,
+    base: int | None = None,
+    bytes_per_seen: float = 0,
 ) -> TrainJob:
     site = settings.site
     lossy = site.fidelity == "auto" and (site.budget, site.data_cap) != (UNLIMITED, UNLIMITED)
@@ -32,11 +41,15 @@ def plan_job(
         bytes_per_seen if lossy else None,
         settings.training,
         settings.retraining.seed,
+        settings.metric,
     )
 
 
 class JobFailed(msgspec.Struct, frozen=True, tag=True):
+    """If `unfit`, training ended with a model that must not serve."""
+
     reason: str
+    unfit: bool = False
 
 
 JobResult = Trained | JobFailed

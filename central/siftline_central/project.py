@@ -6,16 +6,19 @@ from contextlib import closing
 from pathlib import Path
 
 import msgspec
+import numpy as np
 
 from siftline_central import config
 from siftline_central.brokers.embedded import free_port
-from siftline_central.config import NEVER, ProjectSettings
+from siftline_central.config import ProjectSettings
+from siftline_central.decisions.alarms import load_detector
+from siftline_central.decisions.schedule import load_policy
 from siftline_central.jobs import plan_job
 from siftline_central.service import serve
 from siftline_central.store import database
 from siftline_central.store.commands import AddSite, Command, Outcome
 from siftline_central.store.database import Identity, Store
-from siftline_central.store.history import Issue, JobRecord, Release
+from siftline_central.store.records import JobRecord, Release, Rollout, Standing
 from siftline_central.store.samples import INITIAL
 from siftline_central.store.sites import Site
 from siftline_common.config import load_settings, render_settings
@@ -24,6 +27,7 @@ from siftline_common.errors import InputError, SiftlineError
 from siftline_common.protocol.invite import FirstModel, Invite
 from siftline_common.protocol.parcels import Sample
 from siftline_common.protocol.sealing import KEY_BYTES, public_key_of
+from siftline_common.samples.labels import class_names, positions
 from siftline_common.samples.readers import Dataset
 
 _MAX_NAME_CHARACTERS = 100
@@ -39,7 +43,15 @@ def check_vacant(folder: Path) -> None:
 def create_project(folder: Path, data: Dataset, settings: ProjectSettings, wall: float) -> Release:
     """Store `data`, and train the first release. A failure leaves no project behind."""
     from siftline_central.training.job import run_job  # loads torch
+    from siftline_central.training.material import hold_out
 
+    classes = class_names(data.labels)
+    settings.metric.check(classes)
+    metric = settings.metric.resolved(np.bincount(positions(filter(None, data.labels), classes)))
+    settings = msgspec.structs.replace(config.anchored(settings, Path()), metric=metric)
+    _check_plugins(settings)
+    rng = np.random.default_rng(settings.retraining.seed)
+    held = hold_out(data.labels, settings.gate.held_out, metric, rng)
     if not settings.broker.url and not settings.broker.port:
         broker = msgspec.structs.replace(settings.broker, port=free_port())
         settings = msgspec.structs.replace(settings, broker=broker)
@@ -47,7 +59,7 @@ def create_project(folder: Path, data: Dataset, settings: ProjectSettings, wall:
     draft = folder / f"{database.FILE}.draft"
     identity = Identity(secrets.token_hex(3), secrets.token_bytes(KEY_BYTES), data.layout)
     samples = (
-        Sample(i, row.tobytes(), label)
+        Sample(i, row.tobytes(), label, 0 if held[i] else None)
         for i, (row, label) in enumerate(zip(data.inputs, data.labels, strict=True))
     )
     with own_folder(folder):
@@ -57,14 +69,18 @@ def create_project(folder: Path, data: Dataset, settings: ProjectSettings, wall:
             with closing(Store(draft, identity)) as store, store.transaction:
                 store.samples.add(INITIAL, 0, samples, wall)
                 trained = run_job(store, plan_job(settings, number=1))
-                store.history.add_release(trained, Issue(wall, 0))
-                store.history.add_job(JobRecord(wall, store.samples.labels_taken(), release=1))
+                release = trained.release
+                release.trained_at, release.standing = wall, Standing.ISSUED
+                release.reason = "it is the first"
+                store.history.add_release(trained)
+                store.history.save_rollout(Rollout(since=wall))
+                store.history.add_job(JobRecord(wall, store.samples.labels_taken()))
             # Private, because the broker's URL may hold a password.
             write_private(folder / config.FILE, render_settings(settings).encode())
             draft.rename(folder / database.FILE)
         finally:
             _discard(draft)
-    return trained.release
+    return release
 
 
 def open_store(folder: Path) -> closing[Store]:
@@ -73,7 +89,7 @@ def open_store(folder: Path) -> closing[Store]:
 
 def read_settings(folder: Path) -> ProjectSettings:
     Store(folder / database.FILE).close()  # a folder without a project gets that message first
-    settings = load_settings(ProjectSettings, folder / config.FILE)
+    settings = config.anchored(load_settings(ProjectSettings, folder / config.FILE), folder)
     if not (settings.broker.url or settings.broker.port):
         raise InputError(
             f"{folder / config.FILE}: under [broker], give a url, or a port for the embedded broker"
@@ -84,7 +100,6 @@ def read_settings(folder: Path) -> ProjectSettings:
 def run_command(folder: Path, command: Command) -> Outcome:
     """Have the running coordinator carry out `command`, or do it here if none runs."""
     settings = read_settings(folder)
-    only_asked = msgspec.structs.replace(settings.retraining, every=NEVER)
     with open_store(folder) as store:
         number = store.commands.submit(command)
         while (outcome := store.commands.outcome(number)) is None:
@@ -92,7 +107,7 @@ def run_command(folder: Path, command: Command) -> Outcome:
                 with own_folder(folder, wait_s=0):
                     serve(
                         folder,
-                        msgspec.structs.replace(settings, retraining=only_asked),
+                        settings,
                         done=lambda: store.commands.outcome(number) is not None,
                         online=False,
                     )
@@ -102,8 +117,10 @@ def run_command(folder: Path, command: Command) -> Outcome:
                 with store.transaction:  # or the next `run` would carry it out unasked
                     store.commands.finish(number, Outcome("cancelled"))
                 raise
-    if outcome.failure:
-        raise SiftlineError(outcome.failure)
+    if outcome.mistake:
+        raise InputError(outcome.mistake)
+    if outcome.failure or outcome.rejection:
+        raise SiftlineError(outcome.failure or outcome.rejection)
     return outcome
 
 
@@ -140,9 +157,14 @@ def invite_site(folder: Path, name: str, broker: str = "", *, with_model: bool =
         invite = invite_for(site, store.identity, read_settings(folder), broker)
         if not with_model:
             return invite
-        offer = store.history.latest().offer
+        offer = store.history.current().offer
         model = FirstModel(offer.digest, store.history.package(offer.packages[0].tag))
         return msgspec.structs.replace(invite, model=model)
+
+
+def _check_plugins(settings: ProjectSettings) -> None:
+    load_policy(settings.retraining.policy)
+    load_detector(settings.drift)
 
 
 def _discard(draft: Path) -> None:

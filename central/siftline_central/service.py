@@ -130,7 +130,7 @@ def _serve_core(
         if inbox.qsize() < _QUEUED_MESSAGES or not isinstance(event, Received):
             inbox.put(event)  # a site repeats a message that is dropped in a flood
 
-    core = CoordinatorCore(store, settings, time.monotonic(), random.Random())
+    core = CoordinatorCore(store, settings, time.monotonic(), random.Random(), deciding=online)
     endpoint = core.topics.coordinator(Broker.from_url(settings.broker.effective_url))
     with (
         closing(MqttTransport(endpoint, hear)) as transport,

@@ -1,26 +1,33 @@
 """A project's status, read from its folder whether or not the coordinator runs."""
 
 import time
-from datetime import UTC, datetime
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 
+from siftline_central.logbook import describe_entries, entry_status, moment
 from siftline_central.store import database
 from siftline_central.store.database import Store
-from siftline_central.store.history import Release
+from siftline_central.store.records import Release, Standing
 from siftline_central.store.sites import Site
 from siftline_common.database import is_owned
 from siftline_common.units import format_duration, format_size
+
+_DECISIONS, _PRINTED_DECISIONS = 20, 8
 
 
 def read_status(folder: Path) -> dict[str, Any]:
     store = Store(folder / database.FILE)
     try:
         store.transaction.execute("BEGIN")  # one snapshot, while the coordinator writes on
-        release, job = store.history.latest(), store.history.last_job()
+        rollout, job = store.history.rollout(), store.history.last_job()
+        release = store.history.release(rollout.current)
+        candidate = store.history.release(rollout.candidate) if rollout.candidate else None
+        journal = store.journal
+        entries = journal.entries(last=_DECISIONS, keeps=False) | journal.entries(last=_DECISIONS)
         samples, labelled, audits = store.samples.counts()
         running = is_owned(folder)
         return {
@@ -31,14 +38,22 @@ def read_status(folder: Path) -> dict[str, Any]:
             "fidelity": release.fidelity,
             "classes": release.classes,
             "summary": describe_release(release),
-            "audit_accuracy": release.audit_accuracy,
+            "metric": release.metric.title,
+            "score": release.score,
+            "pinned": rollout.pinned,
+            "candidate": candidate
+            and {
+                "release": candidate.number,
+                "standing": candidate.standing,
+                "reason": candidate.reason,
+            },
             "samples": samples,
             "labelled_samples": labelled,
             "audit_samples": audits,
             "new_labels": store.samples.labels_taken() - job.labels_taken,
-            "release_waits": job.waits or None,
             "training_failure": job.failure or None,
-            "sites": {site.name: _site_status(site) for site in store.sites.all()},
+            "sites": {site.name: _site_status(site, release) for site in store.sites.all()},
+            "decisions": [entry_status(entries[number]) for number in sorted(entries)],
         }
     finally:
         store.close()
@@ -50,8 +65,11 @@ def describe_release(release: Release) -> str:
         f"{format_duration(release.train_seconds)}, {len(release.classes)} classes, "
         f"{format_size(release.size_bytes)} a site"
     )
-    if release.audit_accuracy is not None:
-        text += f", {release.audit_accuracy:.1%} on {release.audit_samples:,} audit samples"
+    if release.score is not None:
+        text += f", {release.metric.title} {release.score:.1%}"
+        text += f" on {release.scored_on:,} held-out samples"
+    if release.outdated_samples:
+        text += f"; {release.outdated_samples:,} from before a change of concept were left out"
     return text
 
 
@@ -65,16 +83,26 @@ def print_status(status: dict[str, Any]) -> None:
         f"{status['audit_samples']:,} audit; {status['new_labels']:,} labels are new",
         f"Fidelity at sites that are short of bytes: {status['fidelity']}",
     ]
-    if status["release_waits"]:
-        lines.append(f"The next release waits: {status['release_waits']}")
+    if status["pinned"]:
+        lines.append(f"Release {status['release']} is pinned")
+    if candidate := status["candidate"]:
+        stage = "waits" if candidate["standing"] == Standing.WAITING else "is with the canary"
+        lines.append(f"Release {candidate['release']} {stage}: {candidate['reason']}")
     if status["training_failure"]:
         lines.append(f"The last retrain failed: {status['training_failure']}")
     console.print("\n".join(lines), soft_wrap=True)
     if not status["sites"]:
         console.print("No sites yet; add one with `siftline-central invite`.")
-        return
+    else:
+        _print_sites(console, status)
+    if decisions := describe_entries(status["decisions"])[-_PRINTED_DECISIONS:]:
+        console.print("\n".join(["", "Latest decisions:", *decisions]), soft_wrap=True)
+
+
+def _print_sites(console: Console, status: dict[str, Any]) -> None:
     table = Table("Site", box=None, pad_edge=False)
-    for heading in ("Release", "Heard", "Seen", "Stored", "Accuracy", "Up", "Down"):
+    metric = status["metric"].split()[0]
+    for heading in ("Release", "Heard", "Seen", "Stored", metric.capitalize(), "Up", "Down"):
         table.add_column(heading, justify="right", no_wrap=True)
     for name, site in status["sites"].items():
         table.add_row(
@@ -83,41 +111,48 @@ def print_status(status: dict[str, Any]) -> None:
             _ago(site["heard_at"]),
             f"{site['seen']:,}",
             f"{site['samples']:,}",
-            "" if site["accuracy"] is None else f"{site['accuracy']:.1%}",
+            "" if site["score"] is None else f"{site['score']:.1%}",
             format_size(site["uplink_bytes"]),
             format_size(site["downlink_bytes"]),
         )
     console.print("", table)
     for name, site in status["sites"].items():
-        for problem in site["problems"]:
+        drift = [f"drift {_ago(site['alarm_at'])}: {site['alarm']}"] if site["drifting"] else []
+        for problem in [*drift, *site["problems"]]:
             console.print(f"{name}: {problem}", soft_wrap=True)
 
 
-def _site_status(site: Site) -> dict[str, Any]:
+def _site_status(site: Site, release: Release) -> dict[str, Any]:
     tally = site.latest if site.latest and site.latest.release == site.release else None
-    labelled = sum(tally.labelled) + tally.unknown if tally else 0
+    labelled = tally.labelled if tally else 0
     problems = [
         "".join(filter(str.isprintable, site.problem)),
         site.cloned and "two agents run as this site; give each an invite of its own",
+        site.suspect and "it finds far more mistakes than the other sites; check its labels",
+        site.lopsided and "its labels favour some answers, so they cannot judge releases",
         site.refused and f"{site.refused:,} parcels were refused",
         site.bad_messages and f"{site.bad_messages:,} messages on its topic were unreadable",
     ]
-    heard = None if site.heard_at is None else datetime.fromtimestamp(site.heard_at, UTC)
     return {
         "release": site.release,
-        "heard_at": heard and heard.isoformat(timespec="seconds"),
+        "heard_at": moment(site.heard_at),
         "seen": site.least_seen,
         "samples": site.samples,
         "accuracy": sum(tally.correct) / labelled if tally and labelled else None,
+        "score": release.metric.measure(release.classes, *tally.confusion()) if tally else None,
         "accuracy_labels": labelled,
+        "drifting": site.drifting,
+        "alarm": site.alarm or None,
+        "alarm_at": moment(site.alarm_at),
+        "budget": site.budget or None,
         "uplink_bytes": site.uplink_bytes,
         "downlink_bytes": site.downlink_bytes,
         "problems": [problem for problem in problems if problem],
     }
 
 
-def _ago(moment: str | None) -> str:
-    if moment is None:
+def _ago(when: str | None) -> str:
+    if when is None:
         return "never"
-    seconds = round(max(0, time.time() - datetime.fromisoformat(moment).timestamp()))
+    seconds = round(max(0, time.time() - datetime.fromisoformat(when).timestamp()))
     return f"{format_duration(seconds)} ago"

@@ -1,6 +1,7 @@
 """What the three commands share: exit codes, logging, signals and options."""
 
 import logging
+import re
 import signal
 import sqlite3
 import sys
@@ -66,7 +67,31 @@ table_options = options(
 set_option = click.option(
     "--set", "pairs", metavar="KEY=VALUE", multiple=True, help="Change any setting. Repeats."
 )
+metric_option = click.option(
+    "--metric",
+    metavar="NAME",
+    help="accuracy, balanced, or recall:CLASS@1% for one class's recall at a rate of false alarms."
+    "  [default: balanced for skewed data, else accuracy]",
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
+
+
+def metric_overrides(text: str | None) -> list[tuple[str, Any]]:
+    """
+    >>> metric_overrides("recall:dent@0.5%")
+    [('metric.name', 'recall'), ('metric.of', 'dent'), ('metric.false_alarms', 0.005)]
+    """
+    if text is None:
+        return []
+    match = re.fullmatch(
+        r"(auto|accuracy|balanced)|(recall):(.+?)(?:@(\d*\.?\d+)(%?))?", text, re.I
+    )
+    if match is None:
+        raise InputError(f"--metric {text}: write accuracy, balanced, or such as recall:dent@1%")
+    plain, recall, of, rate, percent = match.groups()
+    named = {"name": (plain or recall).lower(), "of": of}
+    named["false_alarms"] = rate and float(rate) / (100 if percent else 1)
+    return [(f"metric.{key}", value) for key, value in named.items() if value is not None]
 
 
 def tell_about(data: "Data") -> None:

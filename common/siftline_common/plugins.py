@@ -20,6 +20,14 @@ def load_object(name: str) -> Any:
         raise InputError(f"cannot load {name}: {type(error).__name__}: {error}") from error
 
 
+def instance_of(found: Any, name: str) -> Any:
+    """`found` itself, or a new instance if it is a class."""
+    try:
+        return found() if isinstance(found, type) else found
+    except Exception as error:  # the user's code may raise anything
+        raise InputError(f"cannot create {name} without arguments: {error}") from error
+
+
 def relative_to(folder: Path, name: str) -> str:
     """`name` as a settings file in `folder` means it."""
     return str(folder / name) if name.rpartition(":")[0].endswith(".py") else name

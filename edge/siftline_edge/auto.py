@@ -17,8 +17,9 @@ traffic, the less a ranking tells, so the more a draw and freshness weigh in. La
 import numpy as np
 
 from siftline_common.schema import Array
+from siftline_common.summaries.points import project
 from siftline_edge.batch import UNKNOWN_CLASS, UNLABELLED, Batch
-from siftline_edge.neighbours import RIGHT, Memory, covered, drift, project
+from siftline_edge.neighbours import RIGHT, Memory, covered, drift
 
 _REMEMBERED = 512
 _PAGE = 128  # samples compared at a time

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from siftline_common.samples.labels import UNKNOWN_CLASS, UNLABELLED
 from siftline_common.schema import Array
 
-UNLABELLED = -1
-UNKNOWN_CLASS = -2
+__all__ = ["UNKNOWN_CLASS", "UNLABELLED", "Batch"]
 
 
 @dataclass(frozen=True)

@@ -86,12 +86,13 @@ def status(folder: Path, as_json: bool) -> None:
         click.echo(json.dumps(site, indent=2))
         return
     link = "connected" if site["connected"] else "not connected"
+    shadow = f", trying release {site['shadow']} in shadow" if site["shadow"] else ""
     drops = [f"{site[key]:,} {key.replace('_', ' ')}" for key in _DROPS if site[key]]
     up, down = format_size(site["uplink_bytes"]), format_size(site["downlink_bytes"])
     lines = [
         ("Site", site["site"]),
         ("Agent", f"running, {link}" if site["running"] else "not running"),
-        ("Release", site["release"] or "none yet"),
+        ("Release", f"{site['release'] or 'none yet'}{shadow}"),
         (
             "Samples",
             f"{site['seen']:,} seen, {site['spooled']:,} spooled, {site['waiting']:,} waiting, "

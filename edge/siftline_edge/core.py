@@ -31,6 +31,7 @@ from siftline_edge.audit import Auditor
 from siftline_edge.outbox import Kind, Outbox
 from siftline_edge.packer import Packer
 from siftline_edge.predictor import Observed
+from siftline_edge.reports import Reporter
 from siftline_edge.selection import Selection
 from siftline_edge.selectors import Selector
 from siftline_edge.settings import AgentSettings
@@ -77,7 +78,10 @@ class AgentCore:
             self._outbox = outbox = Outbox(database, state)
             auditor = Auditor(state, spool, np.random.default_rng(rng.getrandbits(64)))
             packer = Packer(state, spool, auditor, outbox)
-            self._selection = Selection(database, state, settings, selector, spool, auditor, outbox)
+            reporter = Reporter(state, self._updates, np.random.default_rng(rng.getrandbits(64)))
+            self._selection = Selection(
+                database, state, settings, selector, spool, auditor, outbox, reporter
+            )
             self._sender = Sender(
                 state,
                 self._channel,
@@ -89,6 +93,7 @@ class AgentCore:
                 rng,
             )
             self._scored_by: tuple[Model, Selector] | None = None
+            self._told = self._news
             save_state(database, state)
 
     @property
@@ -104,12 +109,20 @@ class AgentCore:
         """Whether the site awaits an answer from the coordinator."""
         return self._sender.busy
 
+    @property
+    def _news(self) -> tuple[object, ...]:
+        """A change in any of these is worth a check-in."""
+        return self.model, self.state.shadow, self.state.problems.get("release")
+
     def step(self, events: Iterable[Event], now: float, *, send: bool = True) -> list[LinkAction]:
         """A shell that is closing passes `send=False`, so that nothing is paid for in vain."""
         with self._database:
             self._keep_scores_current()
             for event in events:
                 self._handle(event, now)
+            if self._told != self._news:
+                self._told = self._news
+                self._sender.check_in_soon()
             actions = self._sender.poll(now) if send else []
             self._save()
         return actions
@@ -138,7 +151,6 @@ class AgentCore:
                 self._receive(event, now)
 
     def _receive(self, event: Received, now: float) -> None:
-        before = self.model, self.state.problems.get("release")
         kind = "control"
         try:
             match self._channel.open(event.payload):
@@ -162,13 +174,14 @@ class AgentCore:
             self.state.note_problem("message", str(error))
             self.state.counters.bad_messages += 1
         self._sender.note_received(kind, publish_bytes(event.topic, len(event.payload)))
-        if before != (self.model, self.state.problems.get("release")):
-            self._sender.check_in_soon()
         self._keep_scores_current()
 
     def _keep_scores_current(self) -> None:
         """Scores compare only within one release and selector, and a restart may change either."""
         if self.model and self._scored_by != (self.model, self._selection.selector):
+            before = self._scored_by[0] if self._scored_by else self.model
+            if before.conduct.concept != self.model.conduct.concept:
+                self._selection.drop_outdated(self.model)
             self._scored_by = self.model, self._selection.selector
             self._selection.size_spool(self.model)
             self._selection.rescore(self.model)

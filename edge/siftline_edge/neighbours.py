@@ -1,14 +1,12 @@
 """A short memory of samples in the model's embedding, and what it says about new ones."""
 
-import functools
-
 import numpy as np
 
 from siftline_common.schema import Array
+from siftline_common.summaries.points import product, squared_lengths
 
 RIGHT = -1  # the note on a sample whose label the model had predicted
 
-_DIMENSIONS = 48
 _VOTERS = 5
 _COMMON = 0.1, 0.2  # shares of the memory, between which a twin ceases to be a surprise
 _OTHER_START = 2**24  # ids this much higher are from before a restart, and so earlier
@@ -16,21 +14,6 @@ _CROWD = 16  # the neighbour whose distance counts as ordinary; a burst of copie
 _NEAR, _NEAR_IN_BURST = 0.1, 0.7  # squared distances, as parts of the ordinary one
 _BURST = 32  # samples
 _RESOLUTION = 0.005  # of a point's squared length; nothing nearer is ordinary, whatever the crowd
-
-
-def project(embeddings: Array) -> Array:
-    """N×features to N points of few dimensions, at about the same relative distances."""
-    points = embeddings.astype(np.float32, copy=False)
-    if points.shape[1] > _DIMENSIONS:
-        with np.errstate(invalid="ignore", over="ignore"):
-            points = _product(points, _directions(points.shape[1]))
-    return np.where(np.abs(points) < 1e12, points, 0)  # one wild sample must not spoil the rest
-
-
-@functools.lru_cache(maxsize=4)
-def _directions(features: int) -> Array:
-    drawn = np.random.default_rng(0).standard_normal((features, _DIMENSIONS))
-    return np.linalg.qr(drawn)[0].astype(np.float32)
 
 
 class Memory:
@@ -54,9 +37,9 @@ class Memory:
 
     def distances(self, points: Array) -> Array:
         """Squared, N×remembered."""
-        distances = _product(-2 * points, self.points.T)
-        distances += _squared_lengths(self.points)
-        distances += _squared_lengths(points)[:, None]
+        distances = product(-2 * points, self.points.T)
+        distances += squared_lengths(self.points)
+        distances += squared_lengths(points)[:, None]
         return distances
 
 
@@ -108,22 +91,14 @@ def covered(promising: Memory, ids: Array, points: Array) -> Array:
     distances = promising.distances(points)
     rank = min(_CROWD, len(promising.ids) // 2)
     ordinary = np.partition(distances, rank, axis=1)[:, rank]
-    ordinary = np.maximum(ordinary, _RESOLUTION * _squared_lengths(points) + 1e-12)
+    ordinary = np.maximum(ordinary, _RESOLUTION * squared_lengths(points) + 1e-12)
     near = np.flatnonzero(distances < _NEAR_IN_BURST * ordinary[:, None])
     rows, others = np.divmod(near, len(promising.ids))
     gaps = ids[rows] - promising.ids[others]
     radius = ordinary[rows] * (_NEAR + (_NEAR_IN_BURST - _NEAR) * np.exp(-np.abs(gaps) / _BURST))
     likeness = np.minimum(2 - 2 * distances[rows, others] / radius, 1)  # full within half of it
     most = np.zeros(len(ids))
-    np.maximum.at(most, rows, ((gaps > 0) | (gaps < -_OTHER_START)) * likeness * promising.notes[others])
+    np.maximum.at(
+        most, rows, ((gaps > 0) | (gaps < -_OTHER_START)) * likeness * promising.notes[others]
+    )
     return most
-
-
-def _product(rows: Array, matrix: Array) -> Array:
-    """Row by row. BLAS would spread one product over threads, which spin, and on busy cores take
-    twenty times as long."""
-    return np.asarray(rows[:, None, :] @ matrix)[:, 0]
-
-
-def _squared_lengths(points: Array) -> Array:
-    return np.asarray(np.einsum("ij,ij->i", points, points))

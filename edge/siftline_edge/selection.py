@@ -8,22 +8,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from siftline_common.protocol.parcels import Sample, Tally
+from siftline_common.protocol.parcels import Sample
 from siftline_common.release.runtime import Model
-from siftline_common.samples.labels import respelled
+from siftline_common.samples.labels import UNLABELLED, positions, respelled
 from siftline_common.schema import Array, from_bytes, sample_bytes
 from siftline_edge.audit import Auditor
+from siftline_edge.batch import Batch
 from siftline_edge.outbox import Outbox
 from siftline_edge.predictor import Observed, parse_id
-from siftline_edge.reports import tally_answers, tally_labels
-from siftline_edge.selectors import (
-    BUILT_IN,
-    UNKNOWN_CLASS,
-    UNLABELLED,
-    Batch,
-    Selector,
-    load_selector,
-)
+from siftline_edge.reports import Reporter
+from siftline_edge.selectors import BUILT_IN, Selector, load_selector
 from siftline_edge.settings import AgentSettings
 from siftline_edge.spool import Spool
 from siftline_edge.state import SiteState
@@ -45,6 +39,7 @@ class Selection:
         spool: Spool,
         auditor: Auditor,
         outbox: Outbox,
+        reporter: Reporter,
     ) -> None:
         self._database = database
         self._state = state
@@ -54,6 +49,7 @@ class Selection:
         self._spool = spool
         self._auditor = auditor
         self._outbox = outbox
+        self._reporter = reporter
         self._edges, self._costed = 0.0, 0
         self._window = LabelWindow(database, state.counters, settings.label_window_bytes)
 
@@ -74,12 +70,11 @@ class Selection:
         """`model` serves now; `seen.model` may be the one before."""
         count, counters = len(seen.inputs), self._state.counters
         seen.labels = respelled(seen.labels, model.schema.classes)
-        labels = _positions(seen.labels, model)
+        labels = positions(seen.labels, model.schema.classes)
         counters.seen += count
         counters.labelled += int((labels != UNLABELLED).sum())
         self._state.share_credit += count * self._state.settings.share
-        self._tally(tally_answers(seen.model.number, seen.probabilities))
-        self._tally(tally_labels(seen.model.number, seen.probabilities.argmax(axis=1), labels))
+        self._reporter.note_answers(seen, labels)
         if any(seen.names):
             self._take_over_names(seen)
         self._window.add(seen)
@@ -87,6 +82,7 @@ class Selection:
         outputs = seen.probabilities, seen.embeddings
         if seen.model is not model:
             outputs = model.run(seen.inputs)
+        self._reporter.duel(model, seen.inputs, seen.labels, outputs[0])
         ids = seen.first_id + np.arange(count)
         scores = self._score(
             Batch(ids, seen.inputs, *outputs, labels, model.schema.classes, model.number)
@@ -120,6 +116,17 @@ class Selection:
         for samples in self._spool.pages(_page_samples(model)):
             self._spool.rescore(samples, self._revisit(samples, model))
 
+    def drop_outdated(self, model: Model) -> None:
+        """After a change of concept, old labels look like the very mistakes that are worth most."""
+        if self.selector is BUILT_IN["all"]:
+            return
+        for samples in self._spool.pages(_page_samples(model)):
+            inputs = from_bytes(model.schema.layout, b"".join(sample.raw for sample in samples))
+            labels = positions([sample.label for sample in samples], model.schema.classes)
+            wrong = (labels >= 0) & (labels != model.run(inputs)[0].argmax(axis=1))
+            outdated = [samples[i] for i in np.flatnonzero(wrong).tolist()]
+            self._spool.rescore(outdated, np.full(len(outdated), np.nan))
+
     def _take_over_names(self, seen: Observed) -> None:
         """A caller's id that is used again means the later sample, even after it has expired."""
         last = {name: i for i, name in enumerate(seen.names) if name}
@@ -151,8 +158,10 @@ class Selection:
 
         for release, pairs in firsts.items():
             predicted = np.array([waiting.predicted for waiting, _ in pairs])
-            truth = _positions([label for _, label in pairs], model)
-            self._tally(tally_labels(release, predicted, truth))
+            truth = [label for _, label in pairs]
+            self._reporter.note_labels(release, predicted, positions(truth, model.schema.classes))
+            inputs = from_bytes(model.schema.layout, b"".join(each.raw for each, _ in pairs))
+            self._reporter.duel(model, inputs, truth)
             self._state.counters.labelled += len(pairs)
         if samples := list(spooled.values()):
             self._spool.rescore(samples, self._revisit(samples, model))
@@ -176,8 +185,8 @@ class Selection:
     def _revisit(self, samples: Sequence[Sample], model: Model) -> Array:
         ids = np.array([sample.id for sample in samples])
         inputs = from_bytes(model.schema.layout, b"".join(sample.raw for sample in samples))
-        labels = _positions([sample.label for sample in samples], model)
         classes = model.schema.classes
+        labels = positions([sample.label for sample in samples], classes)
         return self._score(
             Batch(ids, inputs, *model.run(inputs), labels, classes, model.number, revisit=True)
         )
@@ -209,16 +218,6 @@ class Selection:
         self._edges += edges.sum()
         self._costed += len(inputs)
         return np.asarray((1 + edges * self._costed / self._edges) / 2)
-
-    def _tally(self, tally: Tally) -> None:
-        earlier = self._state.tallies.get(tally.release)
-        self._state.tallies[tally.release] = earlier + tally if earlier else tally
-
-
-def _positions(labels: Sequence[str | None], model: Model) -> Array:
-    position: dict[str | None, int] = {name: i for i, name in enumerate(model.schema.classes)}
-    position[None] = UNLABELLED
-    return np.array([position.get(label, UNKNOWN_CLASS) for label in labels], np.int64)
 
 
 def _page_samples(model: Model) -> int:

@@ -12,7 +12,7 @@ import numpy as np
 
 from siftline_common.config import suggest
 from siftline_common.errors import InputError
-from siftline_common.plugins import load_object
+from siftline_common.plugins import instance_of, load_object
 from siftline_common.schema import Array
 from siftline_edge.auto import Auto
 from siftline_edge.batch import UNKNOWN_CLASS, UNLABELLED, Batch
@@ -117,12 +117,7 @@ def load_selector(name: str) -> Selector:
         raise InputError(
             f"unknown selector {name!r}; {suggest(name, BUILT_IN)} (or write file.py:object)"
         )
-    found = load_object(name)
-    if isinstance(found, type):
-        try:
-            found = found()
-        except Exception as error:  # the user's code may raise anything
-            raise InputError(f"cannot create {name} without arguments: {error}") from error
+    found = instance_of(load_object(name), name)
     if isinstance(found, Selector):
         return found
     if not callable(found):

@@ -10,7 +10,7 @@ from siftline_common.database import open_database
 from siftline_common.errors import InputError, ProtocolError
 from siftline_common.protocol.invite import FirstModel, Invite
 from siftline_common.protocol.messages import Desired, Offer
-from siftline_common.protocol.parcels import Tally
+from siftline_common.protocol.reports import Duel, Tally
 from siftline_common.release.patch import apply_package
 from siftline_common.site_settings import SiteSettings
 
@@ -20,7 +20,8 @@ _TABLES = """
 CREATE TABLE state (only INTEGER PRIMARY KEY CHECK (only = 1), content BLOB NOT NULL);
 
 CREATE TABLE models (
-    position INTEGER PRIMARY KEY, digest BLOB NOT NULL UNIQUE, onnx BLOB NOT NULL);
+    position INTEGER PRIMARY KEY, digest BLOB NOT NULL UNIQUE, served INTEGER NOT NULL,
+    onnx BLOB NOT NULL);
 CREATE TABLE chunks (position INTEGER PRIMARY KEY, data BLOB NOT NULL);
 
 CREATE TABLE spool (
@@ -106,6 +107,11 @@ class SiteState(msgspec.Struct):
     report_age_s: float = 0.0  # running time since the last report
     report_bytes: int = 200  # what the last one cost
     tallies: dict[int, Tally] = {}  # by release, since the last report
+    usual_error: float = 0.1  # in the last few reports
+    duels: list[Duel] = []  # since the last report
+    duel_offers: int = 0  # samples that those could have used
+    shadow: int | None = None  # the candidate that runs beside the release
+    refused: int = 0  # the last release that could not be run here
     connected: bool = False
     problems: dict[str, str] = {}  # by the part that has one
 
@@ -154,7 +160,7 @@ def _store_first_model(database: sqlite3.Connection, model: FirstModel) -> None:
         onnx = apply_package(b"", model.package)
     except ProtocolError as error:
         raise InputError(f"the model in the invite is damaged: {error}") from error
-    database.execute("REPLACE INTO models VALUES (NULL, ?, ?)", [model.digest, onnx])
+    database.execute("REPLACE INTO models VALUES (NULL, ?, 1, ?)", [model.digest, onnx])
 
 
 def not_enrolled(folder: Path) -> InputError:

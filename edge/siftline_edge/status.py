@@ -20,6 +20,7 @@ def read_status(folder: Path) -> dict[str, Any]:
         "connected": running and state.connected,
         "release": state.release,
         "desired_release": state.desired and state.desired.release.number,
+        "shadow": state.shadow,
         "budget": state.settings.describe_budget(),
         "short_of_bytes": state.short_of_bytes,
         "waiting": state.waiting,

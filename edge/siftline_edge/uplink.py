@@ -25,7 +25,8 @@ from siftline_common.protocol.messages import (
     Piece,
     Uplink,
 )
-from siftline_common.protocol.parcels import Report, encode_parcel
+from siftline_common.protocol.parcels import encode_parcel
+from siftline_common.protocol.reports import Report, Tally
 from siftline_common.protocol.sealing import Channel
 from siftline_common.transport import (
     Connected,
@@ -40,6 +41,7 @@ from siftline_common.transport import (
 from siftline_edge.allowance import LIMIT_REACHED, Allowance, Cost
 from siftline_edge.outbox import Kind, Outbox, Outgoing
 from siftline_edge.packer import Packer
+from siftline_edge.reports import surge
 from siftline_edge.state import SiteState
 from siftline_edge.updates import Updates
 
@@ -47,6 +49,7 @@ PARCELS_IN_FLIGHT = 4
 _PATIENCE_S = 10.0
 _HEARTBEAT_S = 3600.0
 _FIRST_REPORT_S = 5.0
+_URGENT_REPORT_S = 60.0  # from a canary, or on a surge of mistakes
 _RECONNECT_S = 120.0
 _FORESIGHT_S = 3600.0  # samples stay lossless if this much of the budget would clear them
 _FULL_PARCEL_BYTES = 8000  # this much gains little by waiting for more
@@ -195,6 +198,8 @@ class Sender:
             (state.problems.get("release") or state.problems.get("selector", ""))[
                 :MAX_PROBLEM_CHARACTERS
             ],
+            state.shadow or 0,
+            state.refused,
         )
         if not self._publish(message, "control"):
             return False
@@ -242,13 +247,22 @@ class Sender:
 
     def _pack_report(self) -> Outgoing | None:
         # The first reports come early, so that a new site soon shows at the coordinator.
-        earning_s = self._state.report_bytes / (_REPORT_PART * self._allowance.rate_bytes_per_s)
-        wait_s = max(min(self._report_s, self._longest_report_s), earning_s)
-        if not (self._state.tallies and self._due(self._packed_at[Kind.REPORTS] + wait_s)):
+        state = self._state
+        earning_s = state.report_bytes / (_REPORT_PART * self._allowance.rate_bytes_per_s)
+        usual_s = max(min(self._report_s, self._longest_report_s), earning_s)
+        urgent = state.shadow or surge(state)
+        wait_s = max(min(usual_s, _URGENT_REPORT_S), earning_s) if urgent else usual_s
+        if not (state.tallies and self._due(self._packed_at[Kind.REPORTS] + wait_s)):
             return None
-        self._report_s = 2 * wait_s
-        report = Report(self._rng.getrandbits(63), list(self._state.tallies.values()))
-        self._state.tallies = {}
+        self._report_s = 2 * usual_s
+        report = Report(self._rng.getrandbits(63), list(state.tallies.values()), state.duels)
+        if earning_s > self._longest_report_s:
+            report = report.shortened(state.release or 0)
+        total = sum(report.tallies, Tally(0))
+        state.usual_error += (total.wrong - state.usual_error * total.labelled) / (
+            total.labelled + 100
+        )
+        state.tallies, state.duels, state.duel_offers = {}, [], 0
         content = encode_parcel(report)
         self._state.report_bytes = len(content) + self._envelope_bytes
         return self._outbox.add(Kind.REPORTS, content, 1)

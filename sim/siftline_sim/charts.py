@@ -2,7 +2,7 @@
 
 import html
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,14 +53,42 @@ def against_time(curves: Sequence[Curve], *, steps: bool = False) -> Figure | No
     ends = [curve.points[-1][0] for curve in curves if curve.points]
     if not ends:
         return None
-    units = (("days", 86_400), ("hours", 3600), ("minutes", 60))
-    unit, unit_s = next((each for each in units if max(ends) >= 3 * each[1]), ("seconds", 1))
+    unit, unit_s = _time_unit(max(ends))
     traces = _traces(curves)
     for trace in traces:
         trace["text"] = [format_duration(x) for x in trace["x"]]
         trace["x"] = [x / unit_s for x in trace["x"]]
         trace["line"]["shape"] = "hv" if steps else "linear"
     return _figure(traces, f"Time ({unit})", {"rangemode": "tozero"})
+
+
+def events(lanes: Mapping[str, Sequence[float]]) -> Figure | None:
+    """A row of marks for each lane that has any times. None when none has."""
+    lanes = {name: times_s for name, times_s in lanes.items() if times_s}
+    if not lanes:
+        return None
+    unit, unit_s = _time_unit(max(map(max, lanes.values())))
+    traces = [
+        {
+            "type": "scatter",
+            "x": [time_s / unit_s for time_s in times_s],
+            "y": [name] * len(times_s),
+            "text": [format_duration(time_s) for time_s in times_s],
+            "mode": "markers",
+            "marker": {"symbol": "line-ns-open", "size": 14, "color": colour, "line": {"width": 2}},
+            "cliponaxis": False,
+            "hovertemplate": "%{text}<extra></extra>",
+        }
+        for (name, times_s), colour in zip(lanes.items(), itertools.cycle(_COLOURS))
+    ]
+    figure = _figure(traces, f"Time ({unit})", {"rangemode": "tozero"}, {"autorange": "reversed"})
+    figure["layout"] |= {"height": 70 + 30 * len(lanes), "showlegend": False}
+    return figure
+
+
+def _time_unit(longest_s: float) -> tuple[str, int]:
+    units = (("days", 86_400), ("hours", 3600), ("minutes", 60))
+    return next((each for each in units if longest_s >= 3 * each[1]), ("seconds", 1))
 
 
 def _traces(curves: Sequence[Curve]) -> list[dict[str, Any]]:
@@ -97,7 +125,12 @@ def _accuracy_range(traces: list[dict[str, Any]]) -> list[float]:
     return [max(0, min(values) - margin), min(1, max(values) + margin)]
 
 
-def _figure(traces: list[dict[str, Any]], x_title: str, x_axis: dict[str, Any]) -> Figure:
+def _figure(
+    traces: list[dict[str, Any]],
+    x_title: str,
+    x_axis: dict[str, Any],
+    y_axis: dict[str, Any] | None = None,
+) -> Figure:
     # Fixed ranges leave a finger free to scroll the page.
     axis = {"gridcolor": _GRID, "zeroline": False, "fixedrange": True, "automargin": True}
     return {
@@ -109,7 +142,7 @@ def _figure(traces: list[dict[str, Any]], x_title: str, x_axis: dict[str, Any]) 
             "xaxis": axis
             | x_axis
             | {"title": {"text": x_title, "standoff": 8, "font": {"size": 12}}},
-            "yaxis": axis | {"tickformat": ".2~%", "range": _accuracy_range(traces)},
+            "yaxis": axis | (y_axis or {"tickformat": ".2~%", "range": _accuracy_range(traces)}),
             "showlegend": len(traces) > 1,
             "legend": {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom"},
             "hoverlabel": {"namelength": -1},

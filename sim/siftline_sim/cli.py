@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from siftline_common import console
+from siftline_common.errors import InputError
 from siftline_common.site_settings import SELECTORS
 
 if TYPE_CHECKING:
@@ -84,6 +85,12 @@ def scenario_options(*, repeat: bool) -> Callable[[console.Function], console.Fu
             "--label-noise", type=FRACTION, metavar="F", help="The share of wrong labels."
         ),
         click.option("--label-delay", metavar="TIME", help="How late labels come."),
+        console.metric_option,
+        click.option(
+            "--policy",
+            metavar="NAME",
+            help="auto, cara-t, cara-ct, cara-p, on-drift, periodic, never, or file.py:object.",
+        ),
         console.set_option,
     )
 
@@ -182,10 +189,13 @@ def _options(given: dict[str, Any]) -> Options:
     from siftline_common.config import parse_overrides
 
     named = [
-        (key, value) for key, value in given.items() if key != "pairs" and value not in (None, ())
+        ({"broker": "broker.url", "policy": "retraining.policy"}.get(key, key), value)
+        for key, value in given.items()
+        if key not in ("pairs", "metric") and value not in (None, ())
     ]
-    renamed = [("broker.url" if key == "broker" else key, value) for key, value in named]
-    return renamed + parse_overrides(given["pairs"])
+    if given["policy"] and given["rounds"] is not None:
+        raise InputError("--rounds takes the place of the policy; give only one of them")
+    return named + console.metric_overrides(given["metric"]) + parse_overrides(given["pairs"])
 
 
 def _read(scenario: "Scenario") -> "Data":

@@ -22,10 +22,8 @@ from siftline_sim.results import Result, Round
 
 FORMAT = 1
 
-Metric = Literal["accuracy", "stream_accuracy"]
+Metric = Literal["score", "stream_score"]
 Arms = dict[str, list[Result]]
-
-_METRIC_NAMES = {"accuracy": "Test accuracy", "stream_accuracy": "Stream accuracy"}
 
 
 class Summary(msgspec.Struct, frozen=True, kw_only=True):
@@ -38,7 +36,7 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
 
     arm: str
     seeds: int
-    metric: Metric
+    metric: str
     mean: float | None
     uplink_bytes: float
     downlink_bytes: float
@@ -51,8 +49,8 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
 def write_comparison(arms: Arms, out: Path) -> list[Summary]:
     """Write results.csv, comparison.json and report.html. Each arm has one result for each seed."""
     seeds = _shared_seeds(arms)
-    tested = all(result.accuracy is not None for results in arms.values() for result in results)
-    metric: Metric = "accuracy" if tested else "stream_accuracy"
+    tested = all(result.score is not None for results in arms.values() for result in results)
+    metric: Metric = "score" if tested else "stream_score"
     summaries = [_summarise(arms, arm, metric) for arm in arms]
 
     def curves(spent: Callable[[Round], int]) -> list[Curve]:
@@ -67,7 +65,7 @@ def write_comparison(arms: Arms, out: Path) -> list[Summary]:
         out / "report.html",
         title="Comparison",
         seeds=seeds,
-        metric_name=_METRIC_NAMES[metric],
+        metric_name=summaries[0].metric,
         summaries=summaries,
         uplink=charts.against_bytes(curves(lambda each: each.uplink_bytes), "Bytes sent up"),
         both=charts.against_bytes(
@@ -78,9 +76,13 @@ def write_comparison(arms: Arms, out: Path) -> list[Summary]:
 
 
 def comparison_table(summaries: list[Summary]) -> Table:
-    metric = summaries[0].metric if summaries else "accuracy"
     # Headers on two lines leave room for the arms' names in 80 columns.
-    numbers = (_METRIC_NAMES[metric].replace(" ", "\n"), "Samples\nsent", "Up", "Down")
+    numbers: tuple[Text | str, ...] = (
+        Text(summaries[0].metric.replace(" ", "\n", 1)),
+        "Samples\nsent",
+        "Up",
+        "Down",
+    )
     table = Table(
         Column("Arm", overflow="fold"),
         *(Column(header, justify="right") for header in numbers),
@@ -139,7 +141,7 @@ def _summarise(arms: Arms, arm: str, metric: Metric) -> Summary:
     return Summary(
         arm=arm,
         seeds=len(results),
-        metric=metric,
+        metric=f"{'Test' if metric == 'score' else 'Stream'} {results[0].metric}",
         mean=fmean(ours.values()) if ours else None,
         uplink_bytes=fmean(result.uplink_bytes for result in results),
         downlink_bytes=fmean(result.downlink_bytes for result in results),

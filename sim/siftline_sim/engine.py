@@ -1,5 +1,6 @@
 """One run: deploy a fleet, feed it the stream, and measure it. Virtual and live runs share this."""
 
+import dataclasses
 import heapq
 import itertools
 import math
@@ -24,7 +25,7 @@ from siftline_edge.state import load_state, open_site, save_state
 from siftline_sim.fleet import Deployment, Fleet
 from siftline_sim.invariants import check_stores
 from siftline_sim.live import LiveFleet
-from siftline_sim.plan import Plan
+from siftline_sim.plan import Plan, final_test
 from siftline_sim.recorder import Recorder
 from siftline_sim.results import Outcome
 from siftline_sim.scenario import Scenario
@@ -39,6 +40,7 @@ def simulate(
     scenario: Scenario, plan: Plan, data: Data, progress: Progress = lambda *_: None
 ) -> Outcome:
     """`progress` hears the part that is done, and what is happening."""
+    data = dataclasses.replace(data, test=data.test and final_test(data.test, scenario, plan))
     with tempfile.TemporaryDirectory(prefix="siftline-") as scratch:
         progress(0, "training the first release")
         deployment = deploy(Path(scratch), scenario, plan)
@@ -50,7 +52,7 @@ def simulate(
                 # Only the recorder is given the test data.
                 recorder = Recorder(scenario, plan, data, store, fleet.views())
                 _Feeder(scenario, plan, fleet, store, recorder).run(progress)
-                outcome = recorder.outcome(fleet.views())
+                outcome = recorder.outcome(fleet.views(), fleet.zero_s)
             check_stores(deployment, store, plan, recorder.row_of)
     return outcome
 

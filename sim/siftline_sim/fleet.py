@@ -49,10 +49,12 @@ class Answered(msgspec.Struct, frozen=True):
 class Fleet(Protocol):
     """Times are seconds into the stream, which begins when every site has its first release."""
 
+    zero_s: float  # the coordinator's time then
+
     def advance(self, time_s: float) -> None: ...
 
     def settle(self) -> float:
-        """Go on until no job runs and every site serves the latest release. Returns the time."""
+        """Go on until no job runs and every site serves its release. Returns the time."""
 
     def predict(
         self, site: int, inputs: Array, labels: Sequence[str | None] | None

@@ -4,11 +4,13 @@ from collections import Counter
 from contextlib import closing
 
 from siftline_central.store.database import Store
+from siftline_central.store.records import Standing
 from siftline_central.store.samples import INITIAL
 from siftline_common.errors import InputError, SiftlineError
 from siftline_common.release.manifest import digest_of
 from siftline_common.site_settings import LOSSLESS, SiteSettings
 from siftline_edge.allowance import LIMIT_REACHED
+from siftline_edge.shelf import Shelf
 from siftline_edge.state import load_state, open_site
 from siftline_sim.fleet import Deployment, SiteView
 from siftline_sim.plan import Plan
@@ -93,7 +95,8 @@ def check_stores(
         with closing(open_site(folder, None, durable=False)) as database:
             state = load_state(database)
             acknowledged = database.execute("SELECT id FROM sent WHERE parcel IS NULL").fetchall()
-            (onnx,) = database.execute("SELECT onnx FROM models ORDER BY position DESC").fetchone()
+            shelf = Shelf(database)
+            onnx = shelf.get(shelf.served()[0]) or b""
         counters = state.counters
         require(
             all((site, id_) in stored for (id_,) in acknowledged)
@@ -103,5 +106,9 @@ def check_stores(
         require(counters.sent <= settings.share * counters.seen + 1e-3, f"{name} overran its share")
         limit_bytes = deployment.agent_settings.uplink_limit_bytes
         require(counters.uplink_bytes <= limit_bytes, f"{name} overran its uplink limit")
-        issued = store.history.release(state.release or 0).offer.digest
-        require(digest_of(onnx) == issued, f"{name} serves a model that was never issued")
+        release = store.history.release(state.release or 0)
+        issued = release.standing in (Standing.ISSUED, Standing.WITHDRAWN)
+        require(
+            issued and digest_of(onnx) == release.offer.digest,
+            f"{name} serves a model that was never issued",
+        )

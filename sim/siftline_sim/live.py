@@ -13,9 +13,8 @@ from typing import Any
 import msgspec
 
 from siftline_central.children import Child
-from siftline_central.config import NEVER
 from siftline_central.project import open_store
-from siftline_central.store.commands import Command, LabelSamples
+from siftline_central.store.commands import Command, LabelSamples, Retrain
 from siftline_common.errors import SiftlineError
 from siftline_common.schema import Array
 from siftline_sim.fleet import Answered, Deployment, SiteView
@@ -23,6 +22,7 @@ from siftline_sim.invariants import BudgetMeter, unconverged
 from siftline_sim.live_member import Advance, Failed, Label, Predict, Reply, Request, Rested
 
 _POLL_S = 0.02
+_PATIENCE_S = 60.0
 
 
 class _Member:
@@ -48,8 +48,7 @@ class _Member:
 
 class LiveFleet:
     def __init__(self, deployment: Deployment) -> None:
-        self._by_policy = deployment.settings.retraining.every != NEVER
-        self._time_s = 0.0
+        self._time_s = self.zero_s = 0.0
         self._rested: list[Rested] = []
         with ExitStack() as resources:
 
@@ -74,18 +73,19 @@ class LiveFleet:
 
     def advance(self, time_s: float) -> None:
         self._time_s = time_s
-        self._rest(self._store.history.latest().number)
+        self._rest()
         self._coordinator.child.send(Advance(time_s, 0))
-        if self._by_policy:
-            self._catch_up()
-            if self._rested[0].view.release != self._store.history.latest().number:
-                self.settle()
+        self._catch_up()
+        if not self._settled():
+            self.settle()
 
     def settle(self) -> float:
-        release = self._store.history.latest().number
-        self._rest(release)
-        if not all(view.settled(release) for view in self.views()):
-            raise unconverged(self.views(), "a wait")
+        deadline = time.monotonic() + _PATIENCE_S
+        self._rest()
+        while not self._settled():  # a report may just have changed the release
+            if time.monotonic() > deadline:
+                raise unconverged(self.views(), "a wait")
+            self._rest()
         return self._time_s
 
     def predict(self, site: int, inputs: Array, labels: Sequence[str | None] | None) -> Answered:
@@ -101,7 +101,7 @@ class LiveFleet:
         self._wait(lambda: self._store.commands.outcome(number) is not None)
         if (outcome := self._store.commands.outcome(number)) and outcome.failure:
             raise SiftlineError(outcome.failure)
-        if outcome and outcome.release:
+        if isinstance(command, Retrain):
             self.settle()
 
     def views(self) -> list[SiteView]:
@@ -110,7 +110,12 @@ class LiveFleet:
     def close(self) -> None:
         self._resources.close()
 
-    def _rest(self, release: int) -> None:
+    def _settled(self) -> bool:
+        release = self._store.history.rollout().current
+        return all(view.settled(release) for view in self.views())
+
+    def _rest(self) -> None:
+        release = self._store.history.rollout().current
         for site in self._sites:
             site.child.send(Advance(self._time_s, release))
         earlier, self._rested = self._rested, [site.reply() for site in self._sites]

@@ -14,7 +14,7 @@ from siftline_central.service import serve
 from siftline_common.database import own_folder
 from siftline_common.errors import SiftlineError
 from siftline_common.schema import from_bytes
-from siftline_edge.agent import Agent, NoModelError
+from siftline_edge.agent import Agent
 from siftline_edge.allowance import LIMIT_REACHED
 from siftline_edge.state import Counters
 from siftline_sim.fleet import Answered, SiteView
@@ -22,6 +22,7 @@ from siftline_sim.fleet import Answered, SiteView
 _PATIENCE_S = 60.0
 _CONNECT_S = 15.0
 _POLL_S = 0.005
+_QUIET_S = 0.2
 
 
 class Advance(msgspec.Struct, tag=True):
@@ -95,17 +96,19 @@ def run_site(parent: Parent[Request], folder: Path, settings: str) -> None:
 
 def _rest(agent: Agent, clock: ShiftedClock, release: int) -> None:
     began = time.monotonic()
-    while (agent.release or 0) < release:
-        try:
-            agent.wait_for_model(timeout=0.2, release=release)
-        except NoModelError:
-            status, waited_s = agent.status(), time.monotonic() - began
-            if LIMIT_REACHED in status["problems"]:
-                return
-            if waited_s > (_PATIENCE_S if status["connected"] else _CONNECT_S):
-                raise SiftlineError("; ".join(status["problems"]) or "no release came") from None
-            if status["connected"] and not agent.busy:  # it waits for its budget
-                clock.reach(clock() + 600)
+    told_at = began
+    while agent.release != release:
+        time.sleep(4 * _POLL_S)
+        status, now = agent.status(), time.monotonic()
+        if LIMIT_REACHED in status["problems"]:
+            return
+        if now - began > (_PATIENCE_S if status["connected"] else _CONNECT_S):
+            raise SiftlineError("; ".join(status["problems"]) or "no release came")
+        if status["connected"] and not agent.busy and now - told_at > _QUIET_S:
+            if agent.release and agent.release == status["desired_release"]:
+                break  # the coordinator has chosen another since, or has yet to be heard
+            clock.reach(clock() + 600)  # it waits for its budget
+            told_at = now
     while agent.busy:
         if time.monotonic() - began > _PATIENCE_S:
             raise SiftlineError("the coordinator does not answer")

@@ -13,6 +13,14 @@ from siftline_sim import engine
 from siftline_sim.report import write_report
 from siftline_sim.results import Outcome, Result
 
+_COUNTED = {
+    "drift": "drift alarms",
+    "retrain": "retrains",
+    "reject": "rejected",
+    "recall": "recalled",
+    "rollback": "rolled back",
+}
+
 
 def write_outcome(outcome: Outcome, out: Path) -> None:
     out.mkdir(parents=True, exist_ok=True)
@@ -31,6 +39,11 @@ def summary(result: Result) -> str:
     if result.stream_accuracy is not None:
         never = f"{result.initial_stream_accuracy:.2%} without updates"
         lines.append(("Stream accuracy", f"{result.stream_accuracy:.2%}, against {never}"))
+    if result.metric != "accuracy" and result.stream_score is not None:
+        tested = "" if result.score is None else f"{result.score:.2%} on the test data, "
+        lines.append(
+            ("Metric", f"{result.metric}: {tested}{result.stream_score:.2%} on the stream")
+        )
     up, down, everything = result.uplink_bytes, result.downlink_bytes, result.everything_bytes
     lines += [
         ("Samples sent", f"{result.samples_sent:,} of {result.samples_seen:,}"),
@@ -44,9 +57,13 @@ def summary(result: Result) -> str:
             f"{format_size(up + down)}, {(up + down) / everything:.0%} of sending everything",
         ),
     ]
+    counts = (f"{result.count(kind)} {name}" for kind, name in _COUNTED.items())
+    lines.append(("Decisions", ", ".join(counts)))
+    if rejections := [each for each in result.decisions if each.kind == "reject"]:
+        lines.append(("Last rejection", rejections[-1].reason))
     if not result.retrains:
-        lines.append(("Note", "nothing was retrained; give --rounds, or a longer --duration"))
-    if behind := [site.name for site in result.sites if site.release != result.releases]:
+        lines.append(("Note", "nothing was retrained; the report says why, and --rounds forces it"))
+    if behind := [site.name for site in result.sites if site.release != result.release]:
         lines.append(("Note", f"the uplink ran out before the last release at {', '.join(behind)}"))
     return "\n".join(f"{name:<17}{value}" for name, value in lines)
 

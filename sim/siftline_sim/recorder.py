@@ -3,17 +3,20 @@
 import functools
 from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from siftline_central.store.database import Store
-from siftline_central.store.history import KEPT_RELEASES
+from siftline_central.store.journal import Kind
 from siftline_central.store.samples import Stored
+from siftline_common.metric import Metric
 from siftline_common.release.runtime import Model
-from siftline_common.release.scoring import accuracy, answers
+from siftline_common.release.scoring import answers, score_answers
 from siftline_common.samples import codec
 from siftline_common.samples.readers import Data
 from siftline_common.schema import Array, from_bytes, sample_bytes
+from siftline_sim.chronicle import Chronicle
 from siftline_sim.fleet import Answered, SiteView
 from siftline_sim.plan import Plan
 from siftline_sim.results import Exhibit, Outcome, Result, Round, SiteResult, Stretch
@@ -22,6 +25,11 @@ from siftline_sim.scenario import Scenario
 _STRETCHES = 40
 _GALLERY_SELECTED, _GALLERY_AUDITS = 21, 3
 _CODED_BATCH_BYTES, _CODED_BATCHES = 200_000, 16
+
+
+class _Marks(NamedTuple):
+    accuracy: float | None
+    score: float | None
 
 
 class Recorder:
@@ -34,63 +42,66 @@ class Recorder:
         self._data = data
         self._store = store
         self._model = functools.lru_cache(maxsize=4)(lambda n: Model(store.history.model(n)))
-        self._accuracy = functools.cache(self._measure)
-        self._labelled = plan.stream.labels.astype(bool)
-        self._answered = np.zeros(len(plan.stream), bool)
-        self._correct = np.zeros(len(plan.stream), bool)
-        self._initially_correct = answers(self._model(1), plan.stream.inputs) == plan.stream.labels
+        first = store.history.release(1)
+        self._metric, self._classes = first.metric, first.classes
+        self._tested = functools.cache(self._test)
+        self._answers = np.full(len(plan.stream), None, object)
+        self._first_answers = answers(self._model(1), plan.stream.inputs)
         self._first_release_bytes = sum(view.counters.downlink_bytes for view in views)
-        self._train_seconds: dict[int, float] = {}
+        self._chronicle = Chronicle(store)
         self._rounds: list[Round] = []
         self.row_of: dict[tuple[int, int], int] = {}
         self.note_fleet(0, views)
 
     def note_answers(self, site: int, rows: Array, answered: Answered) -> None:
-        self._answered[rows] = True
-        self._correct[rows] = np.array(answered.labels, object) == self._plan.stream.labels[rows]
+        self._answers[rows] = answered.labels
         keys = ((site, int(id_, 16)) for id_ in answered.ids)
         self.row_of.update(zip(keys, rows.tolist(), strict=True))
 
     def note_fleet(self, time_s: float, views: list[SiteView]) -> None:
-        history = self._store.history
-        for number in range(len(self._train_seconds) + 1, history.latest().number + 1):
-            self._train_seconds[number] = history.release(number).train_seconds
-        serving = min(view.release or 0 for view in views)
-        if len(self._rounds) >= serving:
+        chronicle = self._chronicle
+        chronicle.read()
+        reached, serving = min(chronicle.reached(view.release or 0) for view in views)
+        if len(self._rounds) > reached:
             return
-        measured = self._accuracy(serving)
+        tested, streamed = self._tested(serving), self._streamed(self._answers)
         # A release that was overtaken before it had reached every site shares its successor's row.
-        for number in range(len(self._rounds), serving):
+        for number in range(len(self._rounds), reached + 1):
             self._rounds.append(
                 Round(
                     round=number,
                     release=serving,
                     time_s=time_s,
-                    accuracy=measured,
-                    stream_accuracy=self._share(self._correct, self._answered),
+                    accuracy=tested.accuracy,
+                    stream_accuracy=streamed.accuracy,
                     samples_sent=sum(view.counters.sent for view in views),
                     uplink_bytes=sum(view.counters.uplink_bytes for view in views),
                     downlink_bytes=sum(view.counters.downlink_bytes for view in views),
+                    train_seconds=chronicle.train_seconds,
+                    score=tested.score,
+                    stream_score=streamed.score,
                 )
             )
 
     def headline(self) -> str:
         last = self._rounds[-1]
-        return f"release {last.release}" + (
-            "" if last.accuracy is None else f", {last.accuracy:.2%}"
-        )
+        return f"release {last.release}" + ("" if last.score is None else f", {last.score:.2%}")
 
-    def outcome(self, views: list[SiteView]) -> Outcome:
+    def outcome(self, views: list[SiteView], zero_s: float) -> Outcome:
+        """`zero_s` is the coordinator's time when the stream began."""
         scenario, plan = self._scenario, self._plan
         serving = sorted({view.release or 0 for view in views})
-        worst = min(serving, key=lambda number: self._accuracy(number) or 0)
+        worst = min(serving, key=lambda number: self._tested(number).score or 0)
+        tested, streamed = self._tested(worst), self._streamed(self._answers)
+        unchanged = self._streamed(self._first_answers)
+        decisions, oracle_retrains_s = self._chronicle.beside_the_oracle(zero_s)
         sites = [
             SiteResult(
                 name,
                 view.release or 0,
                 view.counters.seen,
                 view.counters.sent,
-                self._share(self._correct, plan.site_of == i),
+                self._streamed(self._answers, plan.site_of == i).accuracy,
                 view.counters.uplink_bytes,
                 view.counters.downlink_bytes,
             )
@@ -105,19 +116,25 @@ class Recorder:
             limit=scenario.limit,
             seed=scenario.seed,
             live=scenario.live,
-            accuracy=self._accuracy(worst),
+            accuracy=tested.accuracy,
             initial_accuracy=self._rounds[0].accuracy,
-            stream_accuracy=self._share(self._correct, self._answered),
-            initial_stream_accuracy=self._share(self._initially_correct, self._answered),
+            stream_accuracy=streamed.accuracy,
+            initial_stream_accuracy=unchanged.accuracy,
+            metric=self._metric.title,
+            score=tested.score,
+            initial_score=self._rounds[0].score,
+            stream_score=streamed.score,
+            initial_stream_score=unchanged.score,
             samples_seen=sum(site.samples_seen for site in sites),
             samples_sent=sum(site.samples_sent for site in sites),
             uplink_bytes=sum(site.uplink_bytes for site in sites),
             downlink_bytes=sum(site.downlink_bytes for site in sites),
             first_release_bytes=self._first_release_bytes,
             everything_bytes=self._everything_bytes(),
-            releases=len(self._train_seconds),
-            retrains=len(self._train_seconds) - 1,
-            train_seconds=sum(self._train_seconds.values()),
+            releases=1 + self._chronicle.count(Kind.ISSUE),
+            retrains=self._chronicle.count(Kind.RETRAIN),
+            train_seconds=self._chronicle.train_seconds,
+            release=self._store.history.rollout().current,
             samples_by_class=dict(Counter(label for label, _ in arrived if label)),
             samples_by_fidelity=dict(Counter(fidelity for _, fidelity in arrived)),
             uplink_by_kind=dict(
@@ -130,28 +147,36 @@ class Recorder:
             timeline=self._timeline(),
             sites=sites,
             skipped=self._data.skipped,
+            changes=plan.changes,
+            decisions=decisions,
+            oracle_retrains_s=oracle_retrains_s,
         )
         title = Path(scenario.data).name or scenario.data
         model = self._store.history.model(worst)
-        return Outcome(title, result, model, plan.stream.layout, self._gallery(result.releases))
+        return Outcome(title, result, model, plan.stream.layout, self._gallery())
 
-    def _measure(self, release: int) -> float | None:
-        test = self._data.test
-        return accuracy(self._model(release), test.inputs, test.labels) if test else None
+    def _test(self, release: int) -> _Marks:
+        if (test := self._data.test) is None:
+            return _Marks(None, None)
+        return self._marks(test.labels, answers(self._model(release), test.inputs))
 
-    def _share(self, correct: Array, among: Array | slice) -> float | None:
-        counted = correct[among][self._labelled[among]]
-        return float(counted.mean()) if len(counted) else None
+    def _streamed(self, answered: Array, among: Array | slice = slice(None)) -> _Marks:
+        """Over the samples that sites have seen so far."""
+        seen = self._answers[among].astype(bool)
+        return self._marks(self._plan.stream.labels[among][seen], answered[among][seen])
+
+    def _marks(self, labels: Array, answered: Array) -> _Marks:
+        metrics = Metric("accuracy"), self._metric
+        return _Marks(*(score_answers(m, self._classes, labels, answered) for m in metrics))
 
     def _timeline(self) -> list[Stretch]:
-        count = len(self._correct)
+        count = len(self._answers)
         parts = max(1, min(_STRETCHES, count // 100))
         stretches = []
         for part in range(parts):
             rows = slice(count * part // parts, count * (part + 1) // parts)
             ours, first = (
-                self._share(self._correct, rows),
-                self._share(self._initially_correct, rows),
+                self._streamed(a, rows).score for a in (self._answers, self._first_answers)
             )
             if ours is not None and first is not None:
                 stretches.append(
@@ -168,13 +193,13 @@ class Recorder:
         size_bytes = sum(len(codec.encode(batch, stream.layout)[1]) for batch in batches)
         return round(size_bytes * len(stream) / sum(map(len, batches)))
 
-    def _gallery(self, latest: int) -> list[Exhibit]:
+    def _gallery(self) -> list[Exhibit]:
         """Samples spread evenly over the run, not the most telling ones."""
-        first = len(self._plan.initial)
+        first, kept = len(self._plan.initial), set(self._store.history.numbers())
         selected: list[int] = []
         audits: list[int] = []
         for stored in self._store.samples.after(first):
-            if stored.release > latest - KEPT_RELEASES:
+            if stored.release in kept:
                 (selected if stored.sample.audit_level is None else audits).append(stored.position)
         shown = _spread(audits, _GALLERY_AUDITS)
         shown += _spread(selected, _GALLERY_SELECTED + _GALLERY_AUDITS - len(shown))

@@ -8,10 +8,10 @@ from siftline_common.schema import Array, Layout
 
 
 class Round(msgspec.Struct, frozen=True):
-    """The fleet once a release had reached every site. Round 0 is the first release.
+    """The fleet once the outcome of a retrain had reached every site. Round 0 is the first release.
 
     Counts run from the start. `accuracy` is on the test data, and `stream_accuracy` is over the
-    stream so far (None before it starts).
+    stream so far (None before it starts). The scores are the same by the project's metric.
     """
 
     round: int
@@ -22,14 +22,27 @@ class Round(msgspec.Struct, frozen=True):
     samples_sent: int
     uplink_bytes: int
     downlink_bytes: int
+    train_seconds: float = 0
+    score: float | None = None
+    stream_score: float | None = None
+
+
+class Decision(msgspec.Struct, frozen=True):
+    """An entry of the coordinator's log. `oracle` is the best choice at that time, in hindsight."""
+
+    time_s: float
+    kind: str
+    release: int
+    reason: str
+    oracle: str = ""
 
 
 class Stretch(msgspec.Struct, frozen=True):
     """How sites answered one stretch of the stream, and how the first release would have."""
 
     end_s: float
-    accuracy: float
-    initial_accuracy: float
+    score: float
+    initial_score: float
 
 
 class SiteResult(msgspec.Struct, frozen=True):
@@ -54,6 +67,11 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     initial_accuracy: float | None
     stream_accuracy: float | None
     initial_stream_accuracy: float | None
+    metric: str
+    score: float | None
+    initial_score: float | None
+    stream_score: float | None
+    initial_stream_score: float | None
     samples_seen: int
     samples_sent: int
     uplink_bytes: int
@@ -63,6 +81,7 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     releases: int
     retrains: int
     train_seconds: float
+    release: int
     samples_by_class: dict[str, int]
     samples_by_fidelity: dict[str, int]
     uplink_by_kind: dict[str, int]
@@ -71,6 +90,12 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     timeline: list[Stretch]
     sites: list[SiteResult]
     skipped: list[str]
+    changes: list[tuple[float, str]] = []
+    decisions: list[Decision] = []
+    oracle_retrains_s: list[float] = []
+
+    def count(self, kind: str) -> int:
+        return sum(decision.kind == kind for decision in self.decisions)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta
 from msgspec.structs import replace
 
-from siftline_central.config import NEVER, ProjectSettings
+from siftline_central.config import NEVER, ProjectSettings, anchored
 from siftline_common.budget import MIN_RATE_BYTES_PER_S, RESERVE_BYTES
 from siftline_common.config import check_quantity, load_settings
 from siftline_common.errors import InputError
@@ -171,9 +171,11 @@ class Scenario(ProjectSettings, frozen=True):
             site = replace(site, budget=f"{each - RESERVE_BYTES}B/{self.duration_s:f}s")
             agent = replace(agent, uplink_limit=f"{each}B")
 
-        every = self.retraining.every if self.rounds is None else NEVER
-        retraining = replace(self.retraining, every=every, seed=self.seed)
-        return ProjectSettings(site, retraining, self.training, self.images, self.broker), agent
+        retraining = replace(self.retraining, seed=self.seed)
+        if self.rounds is not None:
+            retraining = replace(retraining, policy=NEVER, every="auto")
+        sections = {name: getattr(self, name) for name in ProjectSettings.__struct_fields__}
+        return replace(ProjectSettings(**sections), site=site, retraining=retraining), agent
 
 
 def load_scenario(path: Path | None, options: Iterable[tuple[str, Any]]) -> Scenario:
@@ -188,6 +190,9 @@ def load_scenario(path: Path | None, options: Iterable[tuple[str, Any]]) -> Scen
         ]
         defaults.append(("selector", relative_to(path.parent, written.selector)))
         defaults.append(("agent.selector", relative_to(path.parent, written.agent.selector)))
+        own = anchored(written, path.parent)
+        defaults.append(("retraining.policy", own.retraining.policy))
+        defaults.append(("drift.detector", own.drift.detector))
         if keys.intersection(LIMITS):
             defaults += [(limit, None) for limit in LIMITS]
     scenario = load_settings(Scenario, path, defaults + options)

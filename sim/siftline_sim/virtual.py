@@ -11,7 +11,7 @@ from siftline_central.jobs import TrainJob
 from siftline_central.store import database
 from siftline_central.store.commands import Command
 from siftline_central.store.database import Store
-from siftline_central.training.job import run_job
+from siftline_central.training.job import attempt_job
 from siftline_common.protocol.framing import Broker
 from siftline_common.release.runtime import Model, ModelLoader
 from siftline_common.schema import Array
@@ -108,21 +108,21 @@ class VirtualCoordinator:
         self._alarm.set(self._core.wake_at)
 
     def _train(self, job: TrainJob) -> None:
-        asker, trained, clock = self._core, run_job(self.store, job), self._fleet.clock
+        asker, trained, clock = self._core, attempt_job(self.store, job), self._fleet.clock
         self.training = True
 
         def deliver() -> None:
             if asker is self._core:  # a restart ends the worker too
                 self.training = False
                 self.step(trained)
-                self.release = self.store.history.latest().number
 
         clock.at(clock.now + self._fleet.scenario.train_time_s, deliver)
 
     def _boot(self) -> None:
         settings, now = self._fleet.deployment.settings, self._fleet.clock.now
-        self._core = CoordinatorCore(self.store, settings, now, self._rng)
-        self.release = self.store.history.latest().number
+        self._core = CoordinatorCore(
+            self.store, settings, now, self._rng, load_model=self._fleet.load_model
+        )
         self.training = False
         self._alarm.set(now)
 
@@ -134,23 +134,23 @@ class VirtualFleet:
         self.clock = Clock()
         self.broker = SimulatedBroker()
         self.rng = random.Random(scenario.seed)
-        self.load_model: ModelLoader = functools.lru_cache(maxsize=8)(Model)
+        self.load_model: ModelLoader = functools.lru_cache(maxsize=16)(Model)
         self.coordinator = VirtualCoordinator(self)
         self.sites = [VirtualSite(self, *site) for site in deployment.site_folders.items()]
-        self._faults_end = self._zero = 0.0
+        self._faults_end = self.zero_s = 0.0
         self.settle()
-        self._zero = self.clock.now
+        self.zero_s = self.clock.now
         for outage in scenario.outages:
-            start, end = (self._zero + seconds for seconds in outage.span_s)
+            start, end = (self.zero_s + seconds for seconds in outage.span_s)
             self._faults_end = max(self._faults_end, end)
             for member in self._named(outage.site):
                 self.clock.at(start, functools.partial(member.link.cut, end))
         for restart in scenario.restarts:
             for member in self._named(restart.site):
-                self.clock.at(self._zero + parse_duration(restart.at), member.restart)
+                self.clock.at(self.zero_s + parse_duration(restart.at), member.restart)
 
     def advance(self, time_s: float) -> None:
-        self.clock.run(self._zero + time_s)
+        self.clock.run(self.zero_s + time_s)
 
     def settle(self) -> float:
         self.clock.run(self.clock.now)
@@ -159,7 +159,7 @@ class VirtualFleet:
         for site in self.sites:
             counted, metered = site.core.state.counters.uplink_bytes, site.meter.total_bytes
             require(counted == metered, f"{site.name} counted {counted} bytes, and sent {metered}")
-        return self.clock.now - self._zero
+        return self.clock.now - self.zero_s
 
     def predict(self, site: int, inputs: Array, labels: Sequence[str | None] | None) -> Answered:
         return self.sites[site].predict(inputs, labels)
@@ -181,7 +181,7 @@ class VirtualFleet:
             site.database.close()
 
     def _settled(self) -> bool:
-        latest = self.coordinator.release
+        latest = self.coordinator.store.history.rollout().current
         return not self.coordinator.training and all(s.view().settled(latest) for s in self.sites)
 
     def _named(self, name: str) -> Sequence[VirtualSite | VirtualCoordinator]:

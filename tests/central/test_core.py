@@ -13,11 +13,12 @@ from siftline_common.transport import Received
 from tests.rigs import points
 
 HOUR = 3600
+PERIODIC = {"rounds": None, "retraining__policy": "periodic", "gate__canary": "never"}
 
 
 def test_the_periodic_policy_waits_for_its_time_and_for_new_labels(rig):
     rig = rig(
-        rounds=None, retraining__every="2h", retraining__min_new_labels=10, retraining__min_gain=0
+        **PERIODIC, retraining__every="2h", retraining__min_new_labels=10, retraining__min_gain=0
     )
     data = points(30, seed=1)
     rig.predict(data.inputs[:10], data.labels[:10])
@@ -50,13 +51,22 @@ def test_a_failed_job_is_told_to_who_asked_and_changes_no_release(rig):
     assert any(isinstance(action, TrainJob) for action in core.step([], 0, 0))
     core.step([JobFailed("out of memory")], 1, 1)
     assert rig.store.commands.outcome(number).failure == "out of memory"
-    assert rig.store.history.latest().number == 1
+    assert rig.store.history.current().number == 1
 
 
 def test_a_label_seen_three_times_becomes_a_class_and_a_typo_does_not(rig):
     rig = rig(site__audit_share=0)
     rig.predict(points(4).inputs, ["up", "up", "up", "rihgt"])
     rig.wait(60)
+    rig.retrain()
+    assert rig.site.core.model.schema.classes == ("left", "right", "up")
+
+
+def test_other_spellings_of_a_label_make_no_class_of_their_own(rig):
+    rig = rig(site__audit_share=0)
+    rig.predict(points(9).inputs, ["up", "up", "up", "Up", "Up", "UP", None, None, None])
+    rig.wait(60)
+    rig.fleet.command(LabelSamples([(position, "LEFT") for position in range(101, 110)][-3:]))
     rig.retrain()
     assert rig.site.core.model.schema.classes == ("left", "right", "up")
 
@@ -124,28 +134,26 @@ def test_noise_on_a_sites_topic_is_counted_and_stops_nothing(rig):
 
 
 def test_a_release_that_gains_too_little_for_its_bytes_waits_unless_it_is_asked_for(rig):
-    rig = rig(rounds=None, retraining__every="1h", retraining__min_gain=50)
+    rig = rig(**PERIODIC, retraining__every="1h", retraining__min_gain=50)
     data = points(30, seed=1)
     rig.predict(data.inputs, data.labels)
     rig.wait(1.5 * HOUR)
     assert rig.state.release == 1
-    assert "would save each site about" in rig.store.history.last_job().waits
+    assert "would save each site about" in rig.store.history.release(2).reason
     rig.retrain()
-    assert rig.state.release == 2
+    assert (rig.state.release, rig.store.history.release(2).standing) == (3, "dropped")
 
 
 def test_the_policy_issues_no_more_than_the_downlink_budget_earns(rig):
-    rig = rig(
-        rounds=None, retraining__every="1h", retraining__min_gain=0, site__downlink="10kB/day"
-    )
+    rig = rig(**PERIODIC, retraining__every="1h", retraining__min_gain=0, site__downlink="10kB/day")
     data = points(300, seed=1)
     rig.predict(data.inputs, data.labels)
     rig.wait(1.5 * HOUR)
-    assert "downlink budget" in rig.store.history.last_job().waits
+    assert "downlink budget" in rig.store.history.release(2).reason
+    rig.fleet.coordinator.restart()
     rig.wait(4 * 24 * HOUR)
     assert rig.state.release == 2
-    jobs = rig.store.transaction.execute("SELECT count(*) FROM jobs").fetchone()
-    assert jobs == (3,)  # the first release, the one that waited, and its issue: no more training
+    assert rig.decided() == ["retrain", "wait", "issue"]
 
 
 def test_flips_are_judged_at_the_start_and_again_when_the_store_has_doubled(rig, monkeypatch):
@@ -157,4 +165,4 @@ def test_flips_are_judged_at_the_start_and_again_when_the_store_has_doubled(rig,
         rig.predict(data.inputs, data.labels)
         rig.wait(60)
         rig.retrain()
-    assert (judged, rig.store.history.latest().flips.used) == ([100, 220], True)
+    assert (judged, rig.store.history.current().flips.used) == ([90, 210], True)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from siftline_central.decisions.fidelity import choose_fidelity
-from siftline_central.decisions.worth import hoped_gain, reason_to_wait
+from siftline_central.decisions.worth import reason_to_wait
 from siftline_common.schema import Images, Schema
 
 LAYOUT = Images((16, 16))
@@ -41,15 +41,6 @@ def test_nothing_is_lost_for_bytes_that_the_fleet_does_not_need():
     assert (
         choose_fidelity(watching(128), noise([0, 255]), TARGETS, bytes_per_seen=200) == "lossless"
     )
-
-
-def test_the_hoped_gain_is_the_paired_gain_and_one_standard_error():
-    served, new = (
-        np.array([0, 0, 0, 1, 1] + [1] * 95, bool),
-        np.array([1, 1, 1, 1, 1] + [1] * 95, bool),
-    )
-    assert hoped_gain(served, new, np.ones(100)) == pytest.approx((3 + 2) / 100)
-    assert hoped_gain(new, served, np.ones(100)) == pytest.approx((-3 + 2) / 100)
 
 
 @pytest.mark.parametrize(

@@ -13,10 +13,10 @@ from siftline_common.protocol.parcels import (
     Coded,
     Sample,
     Samples,
-    Tally,
     decode_parcel,
     encode_parcel,
 )
+from siftline_common.protocol.reports import Tally
 from siftline_common.protocol.sealing import coordinator_channel, site_channel
 from siftline_common.schema import Images, Sequences
 
@@ -80,8 +80,22 @@ def test_a_batch_that_inflates_beyond_its_count_is_refused():
 
 
 def test_tallies_add_up_also_when_classes_were_appended():
-    total = Tally(1, [1, 2], [3], [1], [1], 0) + Tally(1, [1, 1, 5], [7], [], [], 2)
-    assert total == Tally(1, [2, 3, 5], [10], [1], [1], 2)
+    total = Tally(1, [1, 2], [3], [1], [1], {1: 2}) + Tally(
+        1, [1, 1, 5], [7], mistakes={1: 1, 2: 1}
+    )
+    assert total == Tally(1, [2, 3, 5], [10], [1], [1], {1: 3, 2: 1})
+
+
+def test_the_sum_of_the_largest_tallies_can_be_read_back():
+    largest = Tally(1, [2**40], mistakes={1: 2**40})
+    assert msgspec.msgpack.decode(msgspec.msgpack.encode(largest + largest), type=Tally) == largest
+
+
+def test_a_tally_of_very_many_kinds_of_mistake_stays_small_and_keeps_their_true_classes():
+    truth, answers = np.divmod(np.arange(100_000), 500)
+    total = Tally(1) + Tally.of_labels(1, answers + 500, truth)
+    assert len(total.mistakes) <= 2000 + 200
+    assert (np.bincount(total.confusion()[0], total.confusion()[2]) == 500).all()
 
 
 def test_a_brokers_password_is_parsed_and_never_shown():

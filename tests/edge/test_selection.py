@@ -94,9 +94,31 @@ def test_audit_samples_measure_and_stay_out_of_training(rig):
     rig.wait(HOUR)
     rig.retrain()
     audits = sum(sample.audit_level is not None for sample in rig.stored().values())
-    release = rig.store.history.latest()
-    assert (release.audit_samples, release.training_samples) == (audits, 100 + 80 - audits)
-    assert release.audit_accuracy > 0.8
+    release = rig.store.history.current()
+    assert (release.scored_on, release.training_samples) == (10 + audits, 90 + 80 - audits)
+    assert release.score > 0.8
+
+
+def test_a_release_of_a_new_concept_evicts_the_waiting_samples_of_the_old(rig):
+    rig = rig(share=0.3, selector="random", site__audit_share=0)
+    rig.stream(3)
+    waiting, evicted = rig.state.waiting, rig.counters.evicted
+    rig.stream(3, lambda _, data: np.where(data.labels == "left", "right", "left"))
+    rig.retrain()
+    assert rig.store.history.current().outdated_samples > 100
+    assert rig.counters.evicted - evicted == pytest.approx(waiting, rel=0.4)
+
+
+def test_on_a_thin_link_a_report_tells_of_one_release_and_counts_all_traffic(rig):
+    rig = rig(budget="10kB/day")
+    for _ in range(3):
+        rig.stream(1)
+        rig.retrain()
+    rig.stream(1)
+    rig.wait(48 * HOUR)
+    *_, (_, _, _, report) = rig.store.sites.reports_after(0)
+    assert [tally.release for tally in report.tallies] == [0, 4]
+    assert rig.store.sites.all()[0].seen == rig.counters.seen
 
 
 def test_reports_cover_all_traffic_once_though_nothing_is_sent(rig):
@@ -109,11 +131,7 @@ def test_reports_cover_all_traffic_once_though_nothing_is_sent(rig):
     rig.wait(24 * HOUR)
     (site,) = rig.store.sites.all()
     assert (site.seen, site.samples) == (50, 0)
-    assert (site.latest.labelled, site.latest.correct, site.latest.unknown) == (
-        [10, 30],
-        [0, 30],
-        10,
-    )
+    assert (site.latest.correct, site.latest.mistakes) == ([0, 30], {1: 10, 1000 * 1001 + 1: 10})
 
 
 def test_a_selector_that_fails_is_reported_and_auto_stands_in(rig, tmp_path):

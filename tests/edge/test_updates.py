@@ -78,7 +78,7 @@ def test_a_site_starts_offline_from_its_last_good_model(rig):
 
 def test_a_download_resumes_after_a_restart(rig):
     rig = rig(data=points(200, columns=4000), link__rate="1kB/s", training__steps=1)
-    size = rig.store.history.latest().size_bytes
+    size = rig.store.history.current().size_bytes
     assert size > 200_000
     with rig.site.database as database:
         database.execute("DELETE FROM models")
@@ -102,7 +102,7 @@ def test_a_site_that_missed_releases_gets_their_patches_and_not_the_whole_model(
     for _ in range(2):
         rig.fleet.command(Retrain())
         rig.wait(100)
-    offer = rig.store.history.latest().offer
+    offer = rig.store.history.current().offer
     patch, whole = offer.package_for(rig.site.core.model.digest), offer.packages[0]
     assert downloaded(rig, rig.fleet.settle) < patch.size_bytes * 1.05 < whole.size_bytes
     assert rig.site.core.model.digest == offer.digest
@@ -113,7 +113,7 @@ def test_a_site_whose_base_is_damaged_falls_back_on_the_whole_model(rig):
     with rig.site.database as database:
         database.execute("UPDATE models SET onnx = zeroblob(length(onnx))")
     rig.retrain()
-    assert rig.site.core.model.digest == rig.store.history.latest().offer.digest
+    assert rig.site.core.model.digest == rig.store.history.current().offer.digest
     assert "release" not in rig.state.problems
 
 
@@ -134,6 +134,6 @@ def test_releases_that_come_faster_than_a_site_downloads_still_reach_it(rig):
     rig = rig(data=points(200, columns=2000), link__rate="200B/s", training__steps=1)
     for _ in range(6):
         rig.fleet.command(Retrain())
-        rig.wait(rig.store.history.latest().size_bytes / 200 / 2)
+        rig.wait(rig.store.history.current().size_bytes / 200 / 2)
     assert rig.state.release > 1
     rig.fleet.settle()

@@ -29,7 +29,7 @@ def read_rows(out):
 def test_differences_are_paired_by_seed_with_a_t_interval(tmp_path):
     arms = {"auto": arm("auto", 0.71, 0.82, 0.93), "random": arm("random", 0.7, 0.8, 0.9)[::-1]}
     auto, random = write_comparison(arms, tmp_path)
-    assert (auto.metric, auto.baseline) == ("accuracy", "random")
+    assert (auto.metric, auto.baseline) == ("Test accuracy", "random")
     assert (auto.mean, auto.difference) == pytest.approx((0.82, 0.02))
     # Differences of 0.01, 0.02 and 0.03 have a deviation of 0.01, and 4.303 × 0.01 / √3 = 0.02484.
     assert auto.interval == pytest.approx((-0.00484, 0.04484), abs=1e-5)
@@ -57,7 +57,7 @@ def test_stream_accuracy_is_compared_without_test_data(tmp_path):
         "auto": [make_result(**UNTESTED, stream_accuracy=0.7)],
     }
     _, auto = write_comparison(arms, tmp_path)
-    assert (auto.metric, auto.difference) == ("stream_accuracy", pytest.approx(0.1))
+    assert (auto.metric, auto.difference) == ("Stream accuracy", pytest.approx(0.1))
 
 
 def test_runs_without_any_accuracy_are_still_compared_by_bytes(tmp_path):
@@ -86,6 +86,9 @@ def test_the_csv_has_a_row_for_each_arm_seed_and_round(tmp_path):
         "time_s": "0.0",
         "accuracy": "0.8",
         "stream_accuracy": "",
+        "train_seconds": "0",
+        "score": "0.8",
+        "stream_score": "",
         "samples_sent": "0",
         "uplink_bytes": "1000",
         "downlink_bytes": "100000",

@@ -65,7 +65,7 @@ def test_all_sends_everything_whatever_the_limit():
 
 
 def test_without_rounds_the_policy_retrains():
-    assert run(rounds=None, retraining__every="10h").retrains == 2
+    assert run(rounds=None, retraining__policy="periodic", retraining__every="10h").retrains == 2
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -76,10 +76,11 @@ def test_the_invariants_hold_under_every_fault_at_once(seed):
 
 
 def test_the_same_seed_gives_the_same_result_and_another_does_not():
-    first, again, other = (
-        msgspec.structs.replace(run(share=0.1, seed=seed, **FAULTS), train_seconds=0, seed=0)
-        for seed in (1, 1, 2)
-    )
+    def timeless(result):
+        rounds = [msgspec.structs.replace(each, train_seconds=0) for each in result.rounds]
+        return msgspec.structs.replace(result, train_seconds=0, seed=0, rounds=rounds)
+
+    first, again, other = (timeless(run(share=0.1, seed=seed, **FAULTS)) for seed in (1, 1, 2))
     assert first == again != other
 
 

@@ -8,12 +8,13 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from PIL import Image
 
 from siftline_common.schema import Column, Images, Sequences, Table
 from siftline_sim import gallery
 from siftline_sim.report import write_report
-from siftline_sim.results import Exhibit, Outcome, Result, Round, SiteResult, Stretch
+from siftline_sim.results import Decision, Exhibit, Outcome, Result, Round, SiteResult, Stretch
 
 HOSTILE = "</script><b>x</b><a href='#y'>\"y\" &amp; %{x}</a>"
 UNTESTED = {
@@ -83,7 +84,12 @@ def make_result(**changes):
         "sites": [SiteResult("gate", 2, 2000, 100, 0.9, 50_000, 200_000)],
         "skipped": [],
     }
-    return Result(**fields | changes)
+    fields |= {"metric": "accuracy", "release": 2} | changes
+    scores = {key.replace("accuracy", "score"): fields[key] for key in fields if "accuracy" in key}
+    rounds = [
+        replace(r, score=r.accuracy, stream_score=r.stream_accuracy) for r in fields["rounds"]
+    ]
+    return Result(**scores | fields | {"rounds": rounds})
 
 
 def make_exhibit(**changes):
@@ -116,6 +122,27 @@ def test_headlines_set_the_run_against_the_first_release_and_sending_everything(
     assert "Samples sent 100 5.0% of 2,000 seen" in text
     assert "Bytes up 50 kB 5.0% of sending everything" in text
     assert "moved 250 kB, 25.0% of sending everything (1 MB)" in text
+
+
+def test_the_metric_leads_the_page(page):
+    text = page(make_outcome(metric="balanced accuracy", score=0.6, initial_score=0.5)).text
+    assert "Test balanced accuracy 60.00% +10.00 points from 50.00%" in text
+
+
+def test_decisions_stand_beside_the_oracles_and_shared_keeps_fold(page):
+    decisions = [
+        *(Decision(600 * i, "keep", 1, f"cost {i}", "keep") for i in (1, 2, 3)),
+        Decision(2400, "keep", 1, "cost 4", "retrain"),
+        Decision(3000, "retrain", 2, HOSTILE, "keep"),
+    ]
+    report = page(
+        make_outcome(decisions=decisions, changes=[(2000, "Swap")], oracle_retrains_s=[2400])
+    )
+    assert (
+        "30 min keep 1 (×3) keep cost 3 33.3 min scenario Swap 40 min keep 1 retrain" in report.text
+    )
+    assert f"retrain 2 keep {HOSTILE}" in report.text
+    assert [trace["x"] for trace in report.figures[-1]["data"]][1:] == [[50], [40]]
 
 
 def test_a_run_that_cost_more_than_sending_everything_says_so(page):

@@ -77,6 +77,8 @@ class Auto:
         recall = self._recall(situation, columns, margin, run if worn else None)
         if recall:
             return recall
+        if situation.returning:  # the period in which conditions return shows some of both
+            return Keep("an earlier release is catching up, and the next period may recall it")
         if repaid_at_once:
             return Retrain(
                 f"keeping it would cost {mistakes(cycle[-1])} in this period alone, "
@@ -88,6 +90,11 @@ class Auto:
         )
         if worn:
             return Retrain(f"{cost}, and a retrain is due at {mistakes(limit)}")
+        if (worn_away := situation.wear * len(cycle) ** 2 / 2) > price:
+            return Retrain(
+                f"by what recent retrains gained, keeping it has cost {mistakes(worn_away)}, "
+                f"and a retrain costs {mistakes(price)}"
+            )
         if run.total > limit:
             return Keep(f"{cost}, but it has recovered")
         return Keep(f"{cost}, and a retrain is due at {mistakes(limit)}")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from siftline_common.protocol.parcels import CONFIDENCE_BINS
+from siftline_common.protocol.reports import CONFIDENCE_BINS
 from siftline_common.schema import Array
 from siftline_common.summaries.views import has_direction
 

@@ -14,7 +14,7 @@ from siftline_common.release.runtime import Model
 from siftline_common.samples import codec
 from siftline_common.schema import Array, Layout, sample_bytes
 
-_LEARNING_CURVE = 0.2
+LEARNING_CURVE = 0.2
 _USEFUL_SHARE = 0.5
 _FRAMING_BYTES = 3  # a sample's id and label, and its part of the packet
 _BATCH_SAMPLES = 32
@@ -46,6 +46,6 @@ def choose_fidelity(model: Model, inputs: Array, targets: Array, bytes_per_seen:
             decoded.append(codec.decode(number, data, layout, len(batch))[0])
         moved = np.abs(model.run(np.concatenate(decoded))[0] - exact).sum(axis=1).mean() / 2
         each = max(size_bytes / len(inputs) + _FRAMING_BYTES, bytes_per_seen / _USEFUL_SHARE)
-        return float((error + moved / 2) * each**_LEARNING_CURVE)
+        return float((error + moved / 2) * each**LEARNING_CURVE)
 
     return min(codec.fidelities(layout), key=loss)

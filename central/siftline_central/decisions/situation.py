@@ -25,6 +25,8 @@ class Situation:
     drifted: bool  # a drift alarm rose in this cycle
     offline: int = 0  # leading periods in which every model's staleness is known
     same_period: bool = False  # a new model already serves the present period, as in CARA
+    returning: bool = False  # an earlier model has just gained much ground; never twice in a row
+    wear: float = 0  # what each period of age adds to staleness, by the gains of past retrains
 
     @property
     def now(self) -> int:

@@ -1,27 +1,6 @@
 """Whether a release is worth its bytes now."""
 
-import math
-
-from siftline_common.schema import Array
 from siftline_common.units import format_duration, format_size
-
-
-def hoped_gain(served_right: Array, new_right: Array, weights: Array) -> float:
-    """The accuracy that the new model gains on audit samples, plus one standard error.
-
-    With little evidence this is large, so a release waits only when there is cause.
-
-    >>> import numpy as np
-    >>> right = np.ones(100, bool)
-    >>> hoped_gain(right, right, np.ones(100)), hoped_gain(right[:0], right[:0], np.ones(0))
-    (0.01, 1.0)
-    """
-    if not len(weights):
-        return 1.0
-    gains = weights * (new_right.astype(int) - served_right)
-    # One disagreement is assumed, or a few samples that all agree would seem to prove no gain.
-    error = math.sqrt((gains**2).sum() + weights.mean() ** 2)
-    return float((gains.sum() + error) / weights.sum())
 
 
 def reason_to_wait(

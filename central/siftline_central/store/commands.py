@@ -16,6 +16,22 @@ class AddSite(msgspec.Struct, frozen=True, tag=True):
 
 
 class Retrain(msgspec.Struct, frozen=True, tag=True):
+    canary: bool = False
+
+
+class Rollback(msgspec.Struct, frozen=True, tag=True):
+    """Withdraw the serving release, for this one or else the one before."""
+
+    to: int | None = None
+
+
+class Pin(msgspec.Struct, frozen=True, tag=True):
+    """Serve this release, or else the present one, until `Unpin`."""
+
+    release: int | None = None
+
+
+class Unpin(msgspec.Struct, frozen=True, tag=True):
     pass
 
 
@@ -23,12 +39,16 @@ class LabelSamples(msgspec.Struct, frozen=True, tag=True):
     labels: list[tuple[int, str]]  # by position in the store
 
 
-Command = AddSite | Retrain | LabelSamples
+Command = AddSite | Retrain | Rollback | Pin | Unpin | LabelSamples
 
 
 class Outcome(msgspec.Struct, frozen=True):
+    """A `mistake` is the operator's, and a `rejection` the gate's."""
+
     failure: str = ""
     release: int | None = None
+    mistake: str = ""
+    rejection: str = ""
 
 
 class CommandQueue:

@@ -7,6 +7,7 @@ import msgspec
 
 from siftline_central.store.commands import CommandQueue
 from siftline_central.store.history import History
+from siftline_central.store.journal import Journal
 from siftline_central.store.samples import SampleStore
 from siftline_central.store.sites import SiteStore
 from siftline_common.database import open_database
@@ -17,7 +18,8 @@ FILE = "coordinator.db"
 _FORMAT = 1
 _TABLES = """
 CREATE TABLE project (
-    identity BLOB NOT NULL, labels_taken INTEGER NOT NULL DEFAULT 0, training INTEGER);
+    identity BLOB NOT NULL, labels_taken INTEGER NOT NULL DEFAULT 0, training INTEGER,
+    rollout BLOB);
 
 CREATE TABLE sites (number INTEGER PRIMARY KEY, record BLOB NOT NULL);
 CREATE TABLE pieces (
@@ -25,14 +27,16 @@ CREATE TABLE pieces (
     reach INTEGER NOT NULL, data BLOB);
 CREATE INDEX pieces_parcel ON pieces (site, parcel);
 CREATE TABLE reports (
-    position INTEGER PRIMARY KEY, site INTEGER NOT NULL, id INTEGER NOT NULL,
-    received_at REAL NOT NULL, tallies BLOB NOT NULL, UNIQUE (site, id));
+    position INTEGER PRIMARY KEY AUTOINCREMENT, site INTEGER NOT NULL, id INTEGER NOT NULL,
+    received_at REAL NOT NULL, report BLOB NOT NULL, UNIQUE (site, id));
+CREATE INDEX reports_site ON reports (site, position);
 
 CREATE TABLE samples (
     position INTEGER PRIMARY KEY, site INTEGER NOT NULL, id INTEGER NOT NULL,
     received_at REAL NOT NULL, release INTEGER NOT NULL, fidelity TEXT NOT NULL,
     audit_level INTEGER, label TEXT, label_revision INTEGER NOT NULL DEFAULT 0,
-    raw BLOB NOT NULL, UNIQUE (site, id));
+    centre_serial INTEGER, raw BLOB NOT NULL, UNIQUE (site, id));
+CREATE INDEX samples_centre ON samples (centre_serial) WHERE centre_serial IS NOT NULL;
 CREATE INDEX samples_audit ON samples (position) WHERE audit_level IS NOT NULL;
 CREATE INDEX samples_label ON samples (label, audit_level);
 
@@ -42,6 +46,10 @@ CREATE TABLE packages (
     position INTEGER PRIMARY KEY, release INTEGER NOT NULL, tag BLOB NOT NULL,
     content BLOB NOT NULL);
 CREATE TABLE jobs (number INTEGER PRIMARY KEY, record BLOB NOT NULL);
+CREATE TABLE periods (number INTEGER PRIMARY KEY, record BLOB NOT NULL);
+CREATE TABLE decisions (number INTEGER PRIMARY KEY, kind TEXT NOT NULL, record BLOB NOT NULL);
+CREATE INDEX decisions_kind ON decisions (kind, number);
+CREATE TABLE memories (name TEXT PRIMARY KEY, content BLOB NOT NULL);
 CREATE TABLE commands (
     number INTEGER PRIMARY KEY AUTOINCREMENT, command BLOB NOT NULL, outcome BLOB);
 CREATE INDEX commands_open ON commands (number) WHERE outcome IS NULL
@@ -83,6 +91,7 @@ class Store:
         self.samples = SampleStore(database, self.identity.layout)
         self.sites = SiteStore(database)
         self.history = History(database)
+        self.journal = Journal(database)
         self.commands = CommandQueue(database)
 
     def close(self) -> None:

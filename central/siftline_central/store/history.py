@@ -1,81 +1,25 @@
-"""Releases, and the training jobs that made them or failed to."""
+"""Releases, which of them serves, and the training jobs that made them or failed to."""
 
 import sqlite3
 
 import msgspec
 
+from siftline_central.store.records import JobRecord, Release, Rollout, Trained
 from siftline_common.compression import decompress
 from siftline_common.errors import InputError
-from siftline_common.protocol.messages import CHUNK_BYTES, Offer
+from siftline_common.protocol.messages import CHUNK_BYTES
 from siftline_common.release.manifest import MAX_MODEL_BYTES
 
 KEPT_RELEASES = 50
 KEPT_JOBS = 1000
 
 
-class Issue(msgspec.Struct, frozen=True):
-    """When a release went out, and how many samples the fleet had seen by then."""
-
-    at: float
-    seen: int
-
-
-class Flips(msgspec.Struct, frozen=True):
-    """Whether training mirrored images, and on how many samples that was judged."""
-
-    used: bool
-    judged_on: int = 0
-
-
-class Release(msgspec.Struct, frozen=True):
-    """`audit_accuracy` is weighted by each audit sample's chance of being drawn."""
-
-    offer: Offer
-    classes: tuple[str, ...]
-    fidelity: str
-    flips: Flips
-    training_samples: int
-    train_seconds: float
-    audit_samples: int
-    audit_accuracy: float | None
-    hoped_gain: float
-    issue: Issue | None = None
-
-    @property
-    def number(self) -> int:
-        return self.offer.number
-
-    @property
-    def size_bytes(self) -> int:
-        """Its smallest package: usually the patch from the release before."""
-        return min(package.size_bytes for package in self.offer.packages)
-
-
-class Trained(msgspec.Struct, frozen=True, tag=True):
-    """A release, its compressed ONNX file, its master weights, and each package's bytes."""
-
-    release: Release
-    packed: bytes
-    weights: bytes
-    packages: list[bytes]
-
-
-class JobRecord(msgspec.Struct, frozen=True):
-    """`labels_taken` is the store's count when the job began."""
-
-    began_at: float
-    labels_taken: int
-    release: int | None = None
-    failure: str = ""
-    waits: str = ""  # why its release was not issued
-
-
 class History:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
 
-    def add_release(self, trained: Trained, issue: Issue) -> Release:
-        release = msgspec.structs.replace(trained.release, issue=issue)
+    def add_release(self, trained: Trained) -> None:
+        release = trained.release
         self._database.execute(
             "INSERT INTO releases VALUES (?, ?, ?, ?)",
             [release.number, msgspec.msgpack.encode(release), trained.packed, trained.weights],
@@ -87,22 +31,40 @@ class History:
                 for package, content in zip(release.offer.packages, trained.packages, strict=True)
             ),
         )
-        oldest = self.numbers()[:KEPT_RELEASES][-1]
-        self._database.execute("DELETE FROM releases WHERE number < ?", [oldest])
-        self._database.execute("DELETE FROM packages WHERE release < ?", [oldest])
-        return release
+        for number in set(self.numbers()[KEPT_RELEASES:]) - self.rollout().needed:
+            self._database.execute("DELETE FROM releases WHERE number = ?", [number])
+            self._database.execute("DELETE FROM packages WHERE release = ?", [number])
+
+    def save_release(self, release: Release) -> None:
+        query = "UPDATE releases SET record = ? WHERE number = ?"
+        self._database.execute(query, [msgspec.msgpack.encode(release), release.number])
+
+    def rollout(self) -> Rollout:
+        (content,) = self._database.execute("SELECT rollout FROM project").fetchone()
+        return msgspec.msgpack.decode(content, type=Rollout) if content else Rollout()
+
+    def save_rollout(self, rollout: Rollout) -> None:
+        self._database.execute("UPDATE project SET rollout = ?", [msgspec.msgpack.encode(rollout)])
+
+    def current(self) -> Release:
+        """The one that sites should serve."""
+        return self.release(self.rollout().current)
 
     def numbers(self) -> list[int]:
         """Those of the releases that are kept, the latest first."""
         rows = self._database.execute("SELECT number FROM releases ORDER BY number DESC")
         return [number for (number,) in rows]
 
-    def latest(self) -> Release:
-        query = "SELECT record FROM releases ORDER BY number DESC LIMIT 1"
-        return msgspec.msgpack.decode(self._database.execute(query).fetchone()[0], type=Release)
+    def newest(self) -> Release:
+        """The last to be trained, whatever became of it."""
+        return self.release(self.numbers()[0])
 
     def release(self, number: int) -> Release:
         return msgspec.msgpack.decode(self._column("record", number), type=Release)
+
+    def trained_after(self) -> dict[int, int]:
+        """By release, the last period that had ended when its training began."""
+        return {number: self.release(number).period for number in self.numbers()}
 
     def model(self, number: int) -> bytes:
         return decompress(self._column("packed", number), MAX_MODEL_BYTES)
@@ -148,6 +110,6 @@ class History:
 
     def _column(self, column: str, number: int) -> bytes:
         query = f"SELECT {column} FROM releases WHERE number = ?"
-        if row := self._database.execute(query, [number]).fetchone():
+        if number < 2**63 and (row := self._database.execute(query, [number]).fetchone()):
             return bytes(row[0])
         raise InputError(f"there is no release {number}; the latest {KEPT_RELEASES} are kept")

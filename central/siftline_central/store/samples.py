@@ -10,7 +10,8 @@ from siftline_common.protocol.parcels import LateLabel, Sample
 from siftline_common.schema import Array, Layout
 from siftline_common.site_settings import LOSSLESS
 
-INITIAL = 0  # stands in for the site of the samples that `init` was given
+# Stands in for the site of the samples that `init` was given. Those held out are its audit samples.
+INITIAL = 0
 MEASURING_AUDITS = 2000  # the latest audit samples measure; older ones go on to teach
 _OPERATOR_REVISION = 2**63 - 1  # a label given at the centre outranks any from a site
 _FIRST_MEASURING = f"""(
@@ -31,10 +32,17 @@ class Index:
     """Labelled samples without their inputs, in order of arrival."""
 
     positions: Array
+    sites: Array
+    ids: Array
     labels: Array
     audit_levels: Array
     lossless: Array
     releases: Array  # that served when each was sent
+    labelled_here: Array
+    measuring: Array  # held out from training
+
+    def take(self, rows: Array) -> "Index":
+        return Index(*(column[rows] for column in vars(self).values()))
 
 
 class SampleStore:
@@ -44,9 +52,9 @@ class SampleStore:
 
     def add(self, site: int, release: int, samples: Iterable[Sample], wall: float) -> int:
         """Store the samples that are new, and return how many those were."""
-        last = self._last_position()
+        last = self.last_position()
         added = self._database.executemany(
-            "INSERT OR IGNORE INTO samples VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, 0, ?)",
+            "INSERT OR IGNORE INTO samples VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, 0, NULL, ?)",
             (
                 (site, s.id, wall, release, s.fidelity, s.audit_level, s.label, s.raw)
                 for s in samples
@@ -66,9 +74,11 @@ class SampleStore:
 
     def label(self, labels: Iterable[tuple[int, str]]) -> int:
         """Take (position, label) pairs from the operator, and return how many were found."""
+        serial = self.labels_taken() + 1
         changed = self._database.executemany(
-            "UPDATE samples SET label = ?, label_revision = ? WHERE position = ?",
-            ((label, _OPERATOR_REVISION, position) for position, label in labels),
+            "UPDATE samples SET centre_serial = iif(label IS NULL AND audit_level IS NOT NULL, ?, "
+            "centre_serial), label = ?, label_revision = ? WHERE position = ?",
+            ((serial, label, _OPERATOR_REVISION, position) for position, label in labels),
         ).rowcount
         self._count_labels(changed)
         return changed
@@ -78,16 +88,20 @@ class SampleStore:
         return int(self._database.execute("SELECT labels_taken FROM project").fetchone()[0])
 
     def counts(self) -> tuple[int, int, int]:
-        """All samples, labelled ones, and audit samples."""
-        query = "SELECT count(*), count(label), count(audit_level) FROM samples"
-        total, labelled, audits = self._database.execute(query).fetchone()
+        """All samples, labelled ones, and audit samples from sites."""
+        query = (
+            "SELECT count(*), count(label), count(audit_level) - (SELECT count(*) FROM samples "
+            "WHERE site = ? AND audit_level IS NOT NULL) FROM samples"
+        )
+        total, labelled, audits = self._database.execute(query, [INITIAL]).fetchone()
         return total, labelled, audits
 
-    def for_training(self) -> Index:
-        return self._index(f"(audit_level IS NULL OR position < {_FIRST_MEASURING})")
+    def labelled(self) -> Index:
+        return self._index("ORDER BY position")
 
-    def for_measuring(self) -> Index:
-        return self._index(f"audit_level IS NOT NULL AND position >= {_FIRST_MEASURING}")
+    def audits_labelled_here(self, labels_taken: int) -> Index:
+        """Audit samples that got their first label at the centre, since the count was this."""
+        return self._index(f"AND centre_serial > {labels_taken:d} ORDER BY centre_serial")
 
     def inputs(self, positions: Sequence[int] | Array) -> Array:
         inputs = np.empty((len(positions), *self._layout.shape), self._layout.dtype)
@@ -108,21 +122,20 @@ class SampleStore:
         )
         return (Stored(row[0], row[1], row[2], Sample(*row[3:])) for row in rows)
 
-    def _index(self, condition: str) -> Index:
+    def _index(self, ending: str) -> Index:
         rows = self._database.execute(
-            "SELECT position, label, coalesce(audit_level, 0), fidelity, release FROM samples "
-            f"WHERE label IS NOT NULL AND {condition} ORDER BY position"
+            "SELECT label, position, site, id, coalesce(audit_level, 0), fidelity = ?, release, "
+            "centre_serial IS NOT NULL, "
+            f"audit_level IS NOT NULL AND position >= {_FIRST_MEASURING} "
+            f"FROM samples WHERE label IS NOT NULL {ending}",
+            [LOSSLESS],
         ).fetchall()
-        positions, labels, levels, fidelities, releases = np.array(rows, object).reshape(-1, 5).T
-        return Index(
-            positions.astype(np.int64),
-            labels,
-            levels.astype(np.int64),
-            fidelities == LOSSLESS,
-            releases.astype(np.int64),
-        )
+        columns = np.array(rows, object).reshape(-1, 9).T
+        positions, sites, ids, levels, exact, releases, *flags = columns[1:].astype(np.int64)
+        here, held = np.array(flags) > 0
+        return Index(positions, sites, ids, columns[0], levels, exact > 0, releases, here, held)
 
-    def _last_position(self) -> int:
+    def last_position(self) -> int:
         return int(self._database.execute("SELECT max(position) FROM samples").fetchone()[0] or 0)
 
     def _count_labels(self, count: int) -> None:

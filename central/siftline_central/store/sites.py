@@ -1,14 +1,23 @@
 """What the coordinator knows of each site: its record, its reports, and its unfinished parcels."""
 
 import sqlite3
+from collections.abc import Iterator
 
 import msgspec
 
 from siftline_common.protocol.messages import Piece
-from siftline_common.protocol.parcels import Report, Tally
+from siftline_common.protocol.reports import Report, Tally
 
 KEPT_REPORTS = 3000  # for each site: a month, at one every 15 minutes
 _KEPT_PARCELS = 8  # for each site; more than it has in flight
+
+
+class Span(msgspec.Struct, frozen=True):
+    """The samples of one site whose positions are above `after`, and at most `until`."""
+
+    site: int
+    after: int
+    until: int
 
 
 class Site(msgspec.Struct):
@@ -21,6 +30,8 @@ class Site(msgspec.Struct):
     confirmed: bool = False  # the site has said that it holds that desired state
     release: int | None = None
     highest_release: int = 0
+    shadow: int = 0
+    refused_release: int = 0
     problem: str = ""
     start: int = -1
     serial: int = 0
@@ -30,6 +41,16 @@ class Site(msgspec.Struct):
     samples: int = 0
     seen: int = 0
     latest: Tally | None = None  # all that was reported on the newest release
+    labelled: float = 0  # of late, under any release
+    wrong: float = 0
+    lopsided: bool = False  # its labels favour some answers, and so say little of the others
+    apart_for: int = 0  # periods in a row with far more mistakes than other sites report
+    apart_after: int = 0  # the store's last position before those
+    suspect_span: Span | None = None  # what it sent when it was last suspect
+    alarm: str = ""
+    alarm_at: float | None = None
+    drifting: bool = False
+    budget: str = ""  # its part of the fleet's, if there is one
     refused: int = 0
     bad_messages: int = 0
     uplink_bytes: int = 0
@@ -39,6 +60,15 @@ class Site(msgspec.Struct):
     def least_seen(self) -> int:
         """Reports lag, but a site has seen at least what it has sent."""
         return max(self.seen, self.samples)
+
+    @property
+    def suspect(self) -> bool:
+        return self.apart_for >= 3
+
+    @property
+    def credible(self) -> bool:
+        """Whether its labels may decide between releases."""
+        return not (self.suspect or self.lopsided)
 
     @property
     def cloned(self) -> bool:
@@ -62,7 +92,7 @@ class SiteStore:
         """False if it is a repeat."""
         added = self._database.execute(
             "INSERT OR IGNORE INTO reports VALUES (NULL, ?, ?, ?, ?)",
-            [site, report.id, wall, msgspec.msgpack.encode(report.tallies)],
+            [site, report.id, wall, msgspec.msgpack.encode(report)],
         ).rowcount
         self._database.execute(
             "DELETE FROM reports WHERE position IN (SELECT position FROM reports WHERE site = ? "
@@ -70,6 +100,12 @@ class SiteStore:
             [site, KEPT_REPORTS],
         )
         return bool(added)
+
+    def reports_after(self, position: int) -> Iterator[tuple[int, int, float, Report]]:
+        """Each one's position, site, time of arrival and content, in order."""
+        query = "SELECT position, site, received_at, report FROM reports WHERE position > ?"
+        for place, site, at, content in self._database.execute(f"{query} ORDER BY 1", [position]):
+            yield place, site, at, msgspec.msgpack.decode(content, type=Report)
 
     def held_bytes(self, site: int, parcel: bytes) -> int:
         query = "SELECT max(reach) FROM pieces WHERE site = ? AND parcel = ?"

@@ -20,8 +20,8 @@ import numpy as np
 
 from siftline_central.store.samples import INITIAL
 from siftline_common.schema import Array
+from siftline_common.summaries.points import product, project, squared_lengths
 
-_DIMENSIONS = 48
 _PAGE = 512  # samples compared at a time
 _FEWEST = 24  # samples on either side of a split
 _GROWTH = 1.3  # of the later side, from one split to the next
@@ -74,8 +74,8 @@ class _Store:
         if len(voters) == 0:
             return np.full(len(asking), _NO_VOTE), asking, np.full(len(asking), np.inf)
         points, others = self.points[asking], self.points[voters]
-        distances = _product(-2 * points, np.ascontiguousarray(others.T))
-        distances += np.einsum("ij,ij->i", others, others)
+        distances = product(-2 * points, np.ascontiguousarray(others.T))
+        distances += squared_lengths(others)
         if abroad and not self.one_site:
             np.putmask(distances, self.sites[asking, None] == self.sites[voters], np.inf)
         else:
@@ -87,7 +87,7 @@ class _Store:
             gaps[rank], distances[taken] = distances[taken], np.inf
         first, second, third = np.where(gaps < np.inf, self.labels[voters[nearest]], _NO_VOTE)
         leads = (first == second) | (first == third)
-        lengths = np.einsum("ij,ij->i", points, points)
+        lengths = squared_lengths(points)
         return (
             np.where(leads, first, np.where(second == third, second, _NO_VOTE)),
             voters[np.where(leads, nearest[0], nearest[1])],
@@ -117,7 +117,7 @@ def find_change(
     initial, sent = rng.permutation(np.flatnonzero(~sent)), np.flatnonzero(sent)
     order = np.concatenate([initial, sent[_order_seen(sites[sent], ids[sent])]])
     one_site = max(fleet, len(np.unique(sites[sent]))) == 1
-    store = _Store(_project(embeddings, rng)[order], targets[order], sites[order], one_site, rng)
+    store = _Store(project(embeddings)[order], targets[order], sites[order], one_site, rng)
     rows, trusted, starts = np.arange(len(order)), np.ones(len(order), bool), list[int]()
     # An older change may have moved other classes. It shows once this one is out of the way.
     while len(starts) < _MOST_CHANGES and (found := next(_changes(store, rows), None)):
@@ -276,19 +276,3 @@ def _contradicted(store: _Store, older: Array, present: Array, moves: _Moves) ->
             against &= far <= _REACH * np.median(store.vote(voters, voters)[2])
         found.append(asking[against])
     return np.concatenate(found)
-
-
-def _project(embeddings: Array, rng: np.random.Generator) -> Array:
-    """N×features to N points of few dimensions, at about the same relative distances."""
-    points = embeddings.astype(np.float32, copy=False)
-    if points.shape[1] > _DIMENSIONS:
-        with np.errstate(invalid="ignore", over="ignore"):
-            points = _product(
-                points, rng.standard_normal((points.shape[1], _DIMENSIONS), np.float32)
-            )
-    return np.where(np.abs(points) < 1e12, points, 0)  # one wild sample must not spoil the rest
-
-
-def _product(rows: Array, matrix: Array) -> Array:
-    """Row by row, because BLAS would spread one product over threads, which spin on busy cores."""
-    return np.asarray(rows[:, None, :] @ matrix)[:, 0]

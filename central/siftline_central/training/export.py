@@ -10,7 +10,15 @@ from torch import Tensor, nn
 
 from siftline_common.errors import ReleaseError
 from siftline_common.learning.networks import Network
-from siftline_common.release.manifest import INPUT, OUTPUTS, Manifest, fingerprint, known_input
+from siftline_common.release.manifest import (
+    INPUT,
+    OUTPUTS,
+    PLAIN,
+    Conduct,
+    Manifest,
+    fingerprint,
+    known_input,
+)
 from siftline_common.release.runtime import Model
 from siftline_common.schema import Array, Schema
 
@@ -20,12 +28,17 @@ _CHECKED_SAMPLES = 7
 
 
 class _Served(nn.Module):
-    def __init__(self, network: Network) -> None:
+    offsets: Tensor
+
+    def __init__(self, network: Network, offsets: tuple[float, ...]) -> None:
         super().__init__()
         self.network = network
+        self.register_buffer("offsets", torch.tensor(offsets))
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         logits, embedding = self.network(inputs)
+        if self.offsets.shape != (0,):
+            logits = logits + self.offsets
         return logits.softmax(dim=1), embedding
 
     def run(self, inputs: Array) -> tuple[Array, Array]:
@@ -34,7 +47,9 @@ class _Served(nn.Module):
         return probabilities.numpy(), embedding.numpy()
 
 
-def export(network: Network, schema: Schema, examples: Array, *, number: int) -> bytes:
+def export(
+    network: Network, schema: Schema, examples: Array, *, number: int, conduct: Conduct = PLAIN
+) -> bytes:
     """Release `number` of `network`, or a ReleaseError unless it answers as torch does.
 
     `examples` are prepared samples. A few are used for the check, and none goes into the file.
@@ -44,11 +59,11 @@ def export(network: Network, schema: Schema, examples: Array, *, number: int) ->
             raise ReleaseError(
                 f"training diverged: {name} is not finite; lower training.learning_rate"
             )
-    served = _Served(network).eval()
+    served = _Served(network, conduct.offsets).eval()
     known = known_input(schema.layout)
     # Tracing a batch of one can fix that size in the graph.
     graph = _trace(served, np.concatenate([known, known]))
-    manifest = Manifest(number, schema, fingerprint(*served.run(known)))
+    manifest = Manifest(number, schema, fingerprint(*served.run(known)), conduct)
     onnx.helper.set_model_props(graph, manifest.metadata())
     release: bytes = graph.SerializeToString(deterministic=True)
     model = Model(release)

@@ -1,8 +1,10 @@
 """One retrain: stored samples and the last weights in, a release and new weights out."""
 
 import json
+from collections.abc import Callable
 
 import safetensors.torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from siftline_central.training.export import export
@@ -11,6 +13,8 @@ from siftline_common.learning.fit import fit, practice_batch, repeatable
 from siftline_common.learning.lattice import rounded
 from siftline_common.learning.networks import Network
 from siftline_common.learning.settings import TrainingSettings
+from siftline_common.release.manifest import PLAIN, Conduct
+from siftline_common.release.runtime import Model
 from siftline_common.schema import Array, Schema
 
 WEIGHTS_FORMAT = "2"
@@ -27,12 +31,15 @@ def train_release(
     number: int,
     seed: int,
     weights: bytes | None,
+    conduct: Conduct = PLAIN,
+    find_offsets: Callable[[Model], tuple[float, ...]] | None = None,
 ) -> tuple[bytes, bytes]:
     """Release `number` as ONNX, and its master weights as safetensors.
 
     `inputs` are prepared samples in order of arrival, and `targets` their int64 positions in
     `schema.classes`. Training goes on from `weights`, the last release's master copy, unless the
     settings now ask for another network. The same arguments give the same bytes on one machine.
+    `find_offsets` is shown the model without any.
     """
     if len(inputs) == 0:
         raise InputError("there are no labelled samples to train on")
@@ -45,7 +52,11 @@ def train_release(
         fit(network, inputs, targets, settings, seed=seed, warm=warm)
         samples = practice_batch(schema.layout, inputs, settings, seed=seed)
         served = rounded(network, base if warm else {}, samples, settings.patch_bits)
-        return export(served, schema, inputs, number=number), _save(network, served)
+        if find_offsets:
+            plain = Model(export(served, schema, inputs, number=number))
+            conduct = replace(conduct, offsets=find_offsets(plain))
+        onnx = export(served, schema, inputs, number=number, conduct=conduct)
+        return onnx, _save(network, served)
 
 
 def _save(trained: Network, served: Network) -> bytes:

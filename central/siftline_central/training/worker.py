@@ -14,13 +14,13 @@ from siftline_common.errors import SiftlineError
 def main(path: Path) -> None:
     parent: Parent[TrainJob] = Parent(TrainJob)
     # Torch takes seconds to load, and the worker must be able to end with its parent meanwhile.
-    from siftline_central.training.job import run_job
+    from siftline_central.training.job import attempt_job
 
     for job in parent.requests():
         result: JobResult
         try:
             with closing(Store(path)) as store:
-                result = run_job(store, job)
+                result = attempt_job(store, job)
         except SiftlineError as error:
             result = JobFailed(str(error))
         except Exception as error:

@@ -12,6 +12,7 @@ from siftline_common.schema import Array, Table
 
 _LABEL_SMOOTHING = 0.05
 _RARE = 0.5  # of an even share
+_STRAY = 0.1  # of an even share; a class made of typos says nothing of how often labels slip
 _BELIEF_KEPT = 0.7  # at each visit to a sample
 _COUNTS_KEPT = 0.99  # at each step
 _SURE = 0.5  # the part of a batch on which wrong labels are counted
@@ -111,6 +112,7 @@ class _Doubts:
         ]
         seen, agreements, contradictions, chances = self._counts
         slips = contradictions / (chances + 1)
-        slip = min(float(np.sort(slips)[(classes - 1) // 2]), 1 / classes)
+        real = np.sort(slips[seen >= _STRAY * seen.mean()])
+        slip = min(float(real[(len(real) - 1) // 2]), 1 / classes)
         scattered = np.minimum(2 * slip / (slips + 1e-12), 1)
         return slip, scattered * np.minimum(2 * agreements / (seen + 1), 1)

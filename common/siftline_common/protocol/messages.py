@@ -20,6 +20,7 @@ MAX_PARCEL_BYTES = 2 * MAX_SAMPLE_BYTES
 MAX_PROBLEM_CHARACTERS = 200
 
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Number = Annotated[int, Meta(ge=0, lt=2**31)]  # of a release; 0 is none
 Tag = Annotated[bytes, Meta(max_length=6)]
 Problem = Annotated[str, Meta(max_length=MAX_PROBLEM_CHARACTERS)]
 
@@ -34,14 +35,19 @@ class Message(msgspec.Struct, frozen=True, array_like=True):
 
 
 class CheckIn(Message, frozen=True, tag=0):
-    """What a site runs. `start` is new each time its agent starts; `serial` counts within it."""
+    """What a site runs. `start` is new each time its agent starts; `serial` counts within it.
+
+    `shadow` is the candidate that it runs beside `release`, and `refused` a release that it cannot.
+    """
 
     start: Count
     serial: Count
     desired_number: Count
     desired_tag: Tag
-    release: Annotated[int, Meta(ge=0, lt=2**31)]
+    release: Number
     problem: Problem = ""
+    shadow: Number = 0
+    refused: Number = 0
 
 
 class Piece(Message, frozen=True, tag=1):
@@ -83,7 +89,11 @@ class Offer(Message, frozen=True):
 
 
 class Desired(Message, frozen=True):
-    """What one site should run. A site takes only a higher `number` than it has."""
+    """What one site should run. A site takes only a higher `number` than it has.
+
+    A site tries `rivals`, if it holds them, and a `candidate`, which it fetches, on some of its
+    traffic. Neither answers a caller. `withdrawn` is the highest release that was rolled back.
+    """
 
     project: str
     address: str
@@ -91,6 +101,9 @@ class Desired(Message, frozen=True):
     release: Offer
     fidelity: str  # for when the site is short of bytes
     settings: SiteSettings
+    rivals: tuple[Tag, ...] = ()  # of their digests
+    candidate: Offer | None = None
+    withdrawn: Number = 0
 
 
 class Signed(Message, frozen=True):

@@ -12,16 +12,14 @@ from msgspec import Meta
 from siftline_common.entropy import pack_integers, unpack_integers
 from siftline_common.errors import ProtocolError
 from siftline_common.protocol.messages import Count, Message
+from siftline_common.protocol.reports import Report
 from siftline_common.samples import codec
-from siftline_common.schema import MAX_CLASSES, MAX_LABEL_CHARACTERS, Layout, from_bytes
+from siftline_common.schema import MAX_LABEL_CHARACTERS, Layout, from_bytes
 from siftline_common.site_settings import LOSSLESS
 
-CONFIDENCE_BINS = 10
 MAX_SAMPLES = 4096  # in one batch
 
 Label = Annotated[str, Meta(min_length=1, max_length=MAX_LABEL_CHARACTERS)]
-Small = Annotated[int, Meta(ge=0, le=2**40)]  # sums of these still fit SQLite's integers
-Counts = Annotated[list[Small], Meta(max_length=MAX_CLASSES)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,39 +112,6 @@ class LateLabel(Message, frozen=True):
 
 class Labels(Message, frozen=True, tag=1):
     labels: list[LateLabel]
-
-
-class Tally(Message, frozen=True):
-    """All of the traffic that one release answered. Tallies merge by addition.
-
-    `predicted` is by predicted class, `labelled` and `correct` are by true class, and `unknown`
-    counts labels that name no class of the model.
-    """
-
-    release: Count
-    predicted: Counts
-    confidence: Counts
-    labelled: Counts
-    correct: Counts
-    unknown: Small
-
-    def __add__(self, other: "Tally") -> "Tally":
-        def add(ours: list[int], theirs: list[int]) -> list[int]:
-            return [a + b for a, b in itertools.zip_longest(ours, theirs, fillvalue=0)]
-
-        return Tally(
-            self.release,
-            add(self.predicted, other.predicted),
-            add(self.confidence, other.confidence),
-            add(self.labelled, other.labelled),
-            add(self.correct, other.correct),
-            self.unknown + other.unknown,
-        )
-
-
-class Report(Message, frozen=True, tag=2):
-    id: Count
-    tallies: list[Tally]
 
 
 Parcel = Samples | Labels | Report

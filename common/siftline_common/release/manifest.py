@@ -10,7 +10,9 @@ import msgspec
 import numpy as np
 
 from siftline_common.errors import ReleaseError
+from siftline_common.metric import Metric
 from siftline_common.schema import Array, Images, Layout, Schema
+from siftline_common.summaries.views import Views
 
 FORMAT = 1
 INPUT = "input"
@@ -19,12 +21,30 @@ MAX_MODEL_BYTES = 512 * 2**20
 _KEY = "siftline"
 
 
+class Conduct(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How a release decides, and how sites measure it.
+
+    The graph has added `offsets` to the classes' logits, so the likeliest class is the decision
+    that serves `metric` best. `views` are the input histograms that sites keep.
+    Releases with different numbers in `concept` have a change of concept between them.
+    """
+
+    metric: Metric = Metric("accuracy")
+    offsets: tuple[float, ...] = ()
+    views: Views | None = None
+    concept: int = 0
+
+
+PLAIN = Conduct()
+
+
 class Manifest(msgspec.Struct, frozen=True):
     """`known_output` is what `fingerprint` gave for `known_input` when the release was made."""
 
     number: int
     schema: Schema
     known_output: tuple[float, ...]
+    conduct: Conduct = PLAIN
     format: int = FORMAT
 
     def metadata(self) -> dict[str, str]:

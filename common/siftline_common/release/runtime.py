@@ -40,6 +40,7 @@ class Model:
             manifest = Manifest.from_metadata(self._session.get_modelmeta().custom_metadata_map)
             self.number = manifest.number
             self.schema = manifest.schema
+            self.conduct = manifest.conduct
             self._batch = max(1, _BATCH_BYTES // sample_bytes(self.schema.layout))
             probabilities, embedding = self.run(known_input(self.schema.layout))
             intact = probabilities.shape == (1, len(self.schema.classes)) and np.allclose(

@@ -7,7 +7,10 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from siftline_common.errors import InputError
-from siftline_common.schema import MAX_CLASSES, MAX_LABEL_CHARACTERS
+from siftline_common.schema import MAX_CLASSES, MAX_LABEL_CHARACTERS, Array
+
+UNLABELLED = -1
+UNKNOWN_CLASS = -2
 
 _WHOLE_NUMBER = re.compile(r"-?\d+\.0+")
 
@@ -102,3 +105,13 @@ def respelled(labels: Iterable[str | None], classes: tuple[str, ...]) -> list[st
     folded = {fold(name): name for name in classes} if strangers else {}
     spelling = {label: folded.get(fold(label), label) for label in strangers}
     return [label and spelling.get(label, label) for label in labels]
+
+
+def positions(labels: Iterable[str | None], classes: tuple[str, ...]) -> Array:
+    """
+    >>> positions(["b", None, "z"], ("a", "b")).tolist() == [1, UNLABELLED, UNKNOWN_CLASS]
+    True
+    """
+    position: dict[str | None, int] = {name: i for i, name in enumerate(classes)}
+    position[None] = UNLABELLED
+    return np.array([position.get(label, UNKNOWN_CLASS) for label in labels], np.int64)

@@ -1,0 +1,41 @@
+"""How often each site finds the model wrong, and which sites stand apart in that.
+
+One site's wrong labels look just like drift at that site. So what the fleet as a whole sees is
+taken from its median site, and a site far above that is only *suspect*: its samples are trained on
+until a release comes to harm.
+"""
+
+import math
+from collections.abc import Sequence
+from statistics import median_low
+
+from siftline_central.store.sites import Site, Span
+from siftline_common.protocol.reports import Tally
+
+_RECENT_LABELS = 200
+_FEWEST_LABELS = 10
+
+
+def note_labels(site: Site, tally: Tally) -> None:
+    kept = (1 - 1 / _RECENT_LABELS) ** tally.labelled
+    site.labelled = kept * site.labelled + tally.labelled
+    site.wrong = kept * site.wrong + tally.wrong
+
+
+def field_error(sites: Sequence[Site]) -> float:
+    sites = [site for site in sites if not site.lopsided]
+    if errors := [s.wrong / s.labelled for s in sites if s.labelled >= _FEWEST_LABELS]:
+        return median_low(errors)
+    return sum(site.wrong for site in sites) / max(1, sum(site.labelled for site in sites))
+
+
+def examine(site: Site, usual_error: float, after: int, until: int) -> None:
+    """The samples that came in this period have positions above `after`, and at most `until`."""
+    expected = usual_error * site.labelled
+    margin = max(expected + 0.03 * site.labelled, 4 * math.sqrt(expected + 1))
+    apart = site.wrong > expected + margin and not site.lopsided
+    if not site.apart_for:
+        site.apart_after = after
+    site.apart_for = site.apart_for + 1 if apart else 0
+    if site.suspect:
+        site.suspect_span = Span(site.number, site.apart_after, until)

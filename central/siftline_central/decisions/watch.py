@@ -1,0 +1,216 @@
+"""Periods: gathering a round of reports, and measuring what the serving release cost in it.
+
+A period opens with a report. It ends once the sites of the last period have all reported, or when
+nearly the time between two reports has passed. Without traffic there are none.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from statistics import median_low
+
+import msgspec
+import numpy as np
+
+from siftline_central.config import ProjectSettings
+from siftline_central.decisions import health
+from siftline_central.decisions.alarms import Alarms
+from siftline_central.decisions.gauge import Gauge
+from siftline_central.fleet import Fleet
+from siftline_central.store.database import Store
+from siftline_central.store.journal import Period
+from siftline_central.store.records import Release
+from siftline_central.store.sites import Site
+from siftline_common.protocol.reports import Duel, Report, Tally
+from siftline_common.release.runtime import Model, ModelLoader
+from siftline_common.release.scoring import duel
+from siftline_common.samples.labels import positions, respelled
+from siftline_common.schema import sample_bytes
+
+WINDOW_PERIODS = 96
+_NAME = "watch"
+_LONGEST, _SHORTEST = 0.9, 0.1  # of the time between reports
+_FAILING = 0.1
+_AUDIT_BYTES, _AUDIT_SAMPLES = 2_000_000, 256  # run in one period, as ingest waits meanwhile
+
+
+class _Memory(msgspec.Struct):
+    """As of the last period's end."""
+
+    period: int = 0
+    at: float | None = None
+    report: int = 0  # the positions of the last report and sample
+    sample: int = 0
+    labels_taken: int = 0
+    sites: frozenset[int] = frozenset()
+    failing: bool = False
+    gauge: Gauge = msgspec.field(default_factory=Gauge)
+
+
+class Watch:
+    """Its owner sets what it calls: when conditions have `changed`, when the release has
+    `served_well` for a period, and to `hear` the duels on audit samples."""
+
+    def __init__(
+        self,
+        store: Store,
+        settings: ProjectSettings,
+        fleet: Fleet,
+        load_model: ModelLoader,
+    ) -> None:
+        self._store = store
+        self._settings = settings
+        self._fleet = fleet
+        self.changed: Callable[[], None] = lambda: None
+        self.served_well: Callable[[], None] = lambda: None
+        self.hear: Callable[[list[Duel]], None] = lambda _: None
+        self._model = functools.lru_cache(8)(lambda n: load_model(store.history.model(n)))
+        current = store.history.current()
+        self._alarms = Alarms(store, settings.drift, fleet, self._model(current.number))
+        saved = store.journal.memory(_NAME)
+        self._memory = msgspec.msgpack.decode(saved, type=_Memory) if saved else _Memory()
+        waiting = [(site, at) for _, site, at, _ in store.sites.reports_after(self._memory.report)]
+        self._reported = {site for site, _ in waiting}
+        self._opened_at = waiting[0][1] if waiting else None
+
+    @property
+    def period(self) -> int:
+        """The last that has ended."""
+        return self._memory.period
+
+    @property
+    def failing(self) -> bool:
+        """Whether most sites found far more mistakes in it than a fresh release would make."""
+        return self._memory.failing
+
+    def note_report(self, site: Site, report: Report, now: float, wall: float) -> None:
+        self._reported.add(site.number)
+        if self._opened_at is None:
+            self._opened_at = wall
+        for tally in report.tallies:
+            if tally.release:
+                self._note_tally(site, tally, now, wall)
+
+    def due_in_s(self, wall: float) -> float:
+        if self._opened_at is None:
+            return math.inf
+        every_s, memory = self._settings.site.report_every_s, self._memory
+        due_in_s = _LONGEST * every_s - abs(wall - self._opened_at)
+        if memory.at is not None and memory.sites <= self._reported:
+            return min(due_in_s, _SHORTEST * every_s - abs(wall - memory.at))
+        return due_in_s
+
+    def close(self, now: float, wall: float) -> Period | None:
+        """End the period. None if the serving release answered nothing in it."""
+        memory, samples, release = self._memory, self._store.samples, self._store.history.current()
+        tallies, duels = self._gather(release, now, wall)
+        sites, usual_error = self._fleet.sites, health.field_error(self._fleet.sites)
+        for site in sites:
+            if site.number in tallies:
+                health.examine(site, usual_error, memory.sample, samples.last_position())
+                self._fleet.touch(site)
+        total = sum(tallies.values(), Tally(release.number))
+        # A site that comes or goes shifts the fleet's mix, though nothing has drifted.
+        steady = len(tallies) > 1 and self._reported == memory.sites
+        if steady and self._alarms.watch(None, total, release.classes, wall):
+            self.changed()
+        self._alarms.attend(now, wall)
+
+        period = None
+        if total.seen or total.labelled:
+            period = self._measure(release, tallies, duels, wall)
+        memory.at, memory.sites = wall, frozenset(self._reported)
+        memory.sample, memory.labels_taken = samples.last_position(), samples.labels_taken()
+        self._reported, self._opened_at = set(), None
+        self._store.journal.remember(_NAME, msgspec.msgpack.encode(memory))
+        return period
+
+    def _note_tally(self, site: Site, tally: Tally, now: float, wall: float) -> None:
+        health.note_labels(site, tally)
+        if self._alarms.watch(site, tally, self._fleet.release.classes, wall):
+            self.changed()
+            self._alarms.attend(now, wall)
+
+    def _gather(
+        self, release: Release, now: float, wall: float
+    ) -> tuple[dict[int, Tally], list[Duel]]:
+        tallies, duels = self._audit(release)
+        for number, tally in tallies.items():
+            self._note_tally(self._fleet.site(number), tally, now, wall)
+        self.hear(duels)
+        for position, site, _, report in self._store.sites.reports_after(self._memory.report):
+            self._memory.report = position
+            duels += report.duels if self._fleet.site(site).credible else []
+            for tally in report.tallies:
+                if tally.release == release.number:
+                    tallies[site] = tallies.get(site, Tally(release.number)) + tally
+        pooled = {n: Duel(release.number, n) for n in self._store.history.rollout().rivals}
+        for each in duels:
+            if each.release == release.number and each.rival in pooled:
+                pooled[each.rival] += each
+        return tallies, [each for each in pooled.values() if each.labelled]
+
+    def _audit(self, release: Release) -> tuple[dict[int, Tally], list[Duel]]:
+        """What sites would have reported of the audit samples that were labelled here."""
+        samples = self._store.samples
+        index = samples.audits_labelled_here(self._memory.labels_taken)
+        most = min(_AUDIT_SAMPLES, 1 + _AUDIT_BYTES // sample_bytes(self._store.identity.layout))
+        index = index.take(np.flatnonzero(index.measuring)[-most:])
+        if not len(index.positions):
+            return {}, []
+        inputs, serving = samples.inputs(index.positions), self._model(release.number)
+        labels = respelled(index.labels, release.classes)
+        truth, served = positions(labels, release.classes), serving.run(inputs)[0].argmax(axis=1)
+        tallies = {
+            site: Tally.of_labels(release.number, served[rows], truth[rows])
+            for site in set(index.sites.tolist())
+            if (rows := index.sites == site).any()
+        }
+        rivals: list[Model] = [self._model(n) for n in self._store.history.rollout().rivals]
+        return tallies, [
+            duel(serving, served, rival, rival.run(inputs)[0].argmax(axis=1), labels)
+            for rival in rivals
+        ]
+
+    def _measure(
+        self, release: Release, tallies: dict[int, Tally], duels: list[Duel], wall: float
+    ) -> Period:
+        memory, journal, retraining = self._memory, self._store.journal, self._settings.retraining
+        growth = self._store.samples.labels_taken() / max(1, release.labels_taken)
+        reading = memory.gauge.read(release, list(tallies.values()), duels, growth)
+        errors = [
+            t.wrong / t.labelled
+            for n, t in tallies.items()
+            if t.labelled and not self._fleet.site(n).lopsided
+        ]
+        memory.failing = bool(errors) and median_low(errors) > 2 * reading.fresh + _FAILING
+        (self.changed if reading.failing else self.served_well)()
+        every_s = self._settings.site.report_every_s
+        duration_s = (
+            every_s if memory.at is None else max(abs(wall - memory.at), _SHORTEST * every_s)
+        )
+        recent = journal.periods(WINDOW_PERIODS - 1)
+        # By a fresh release's mistakes, or a failing one would raise the price of replacing it.
+        mistakes = reading.fresh * reading.seen + sum(
+            each.fresh_loss * each.seen for each in recent
+        )
+        per_s = mistakes / (duration_s + sum(each.duration_s for each in recent))
+        downlink_kb = release.size_bytes / 1000 * len(self._fleet.sites)
+        memory.period += 1
+        period = Period(
+            number=memory.period,
+            at=wall,
+            duration_s=duration_s,
+            release=release.number,
+            seen=reading.seen,
+            labelled=reading.labelled,
+            loss=reading.loss,
+            fresh_loss=reading.fresh,
+            staleness=reading.staleness,
+            rivals=reading.rivals,
+            wear=reading.wear,
+            returning=reading.returning,
+            retrain_cost=retraining.cost_mistakes(per_s) + retraining.min_gain * downlink_kb,
+        )
+        journal.add_period(period)
+        return period

@@ -1,0 +1,113 @@
+"""Releases and decisions, as JSON and in words."""
+
+import itertools
+from contextlib import closing
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from siftline_central.decisions.gate import compare, held_out
+from siftline_central.store import database
+from siftline_central.store.database import Store
+from siftline_central.store.journal import Entry, Kind
+from siftline_central.store.records import Release
+from siftline_common.protocol.reports import Duel
+from siftline_common.units import format_size
+
+Json = dict[str, Any]
+
+
+def moment(wall: float | None) -> str | None:
+    return None if wall is None else datetime.fromtimestamp(wall, UTC).isoformat(timespec="seconds")
+
+
+def entry_status(entry: Entry) -> Json:
+    return {
+        "at": moment(entry.at),
+        "kind": entry.kind,
+        "release": entry.release,
+        "reason": "".join(filter(str.isprintable, entry.reason)),
+    }
+
+
+def describe_entries(entries: list[Json]) -> list[str]:
+    """A line each, but one for a run of keeps."""
+    lines = []
+    for kind, group in itertools.groupby(entries, key=lambda entry: entry["kind"]):
+        run = list(group)
+        for entry in run[-1:] if kind == Kind.KEEP else run:
+            again = f" ({len(run)} times in a row)" if kind == Kind.KEEP and run[1:] else ""
+            what = "drift" if kind == Kind.DRIFT else f"{kind} {entry['release']}{again}:"
+            lines.append(f"{_local(entry['at'])}  {what} {entry['reason']}")
+    return lines
+
+
+def read_releases(folder: Path) -> list[Json]:
+    with closing(Store(folder / database.FILE)) as store:
+        store.transaction.execute("BEGIN")  # one snapshot, while the coordinator writes on
+        rollout = store.history.rollout()
+        names = {site.number: site.name for site in store.sites.all()}
+        return [
+            {
+                "release": release.number,
+                "serving": release.number == rollout.current,
+                "pinned": release.number == rollout.current and rollout.pinned,
+                "recallable": release.number in rollout.rivals,
+                "standing": release.standing,
+                "reason": "".join(filter(str.isprintable, release.reason)),
+                "trained_at": moment(release.trained_at),
+                "training_samples": release.training_samples,
+                "outdated_samples": release.outdated_samples,
+                "size_bytes": release.size_bytes,
+                "classes": release.classes,
+                "metric": release.metric.title,
+                "score": release.score,
+                "scored_on": release.scored_on,
+                "evidence": _evidence(release, names) if release.base else None,
+            }
+            for release in map(store.history.release, store.history.numbers())
+        ]
+
+
+def describe_releases(releases: list[Json]) -> str:
+    lines = []
+    for each in releases:
+        standing = (
+            "pinned" if each["pinned"] else "serving" if each["serving"] else each["standing"]
+        )
+        score = "" if each["score"] is None else f", {each['metric']} {each['score']:.1%}"
+        lines += [
+            f"{each['release']:>4}  {standing:<10}{_local(each['trained_at'])}, "
+            f"{each['training_samples']:,} samples, {format_size(each['size_bytes'])}{score}",
+            f"{'':16}{each['reason']}",
+        ]
+    return "\n".join(lines)
+
+
+def _evidence(release: Release, names: dict[int, str]) -> Json:
+    def judged(duel: Duel) -> Json | None:
+        if (found := compare(release, duel)) is None:
+            return None
+        return {
+            "samples": round(found.labelled),
+            "score": found.rival,
+            "serving_score": found.serving,
+            "standard_error": found.error,
+        }
+
+    table = held_out(release).table(len(release.classes)).tolist()
+    outcomes = "both_wrong", "only_this_right", "only_serving_right", "both_right"
+    return {
+        "against": release.base,
+        "overall": judged(held_out(release)),
+        "canary": judged(release.evidence.canary),
+        "sites": {names[site]: judged(duel) for site, duel in release.evidence.by_site.items()},
+        "classes": {
+            name: dict(zip(outcomes, row, strict=True))
+            for name, row in zip(release.classes, table, strict=True)
+        },
+    }
+
+
+def _local(when: str) -> str:
+    return f"{datetime.fromisoformat(when).astimezone():%Y-%m-%d %H:%M}"

@@ -1,0 +1,135 @@
+"""What the history holds."""
+
+import enum
+
+import msgspec
+
+from siftline_common.metric import Metric
+from siftline_common.protocol.messages import Offer
+from siftline_common.protocol.reports import Duel
+
+
+class Standing(enum.StrEnum):
+    WAITING = "waiting"  # it passed the gate, and is not worth its bytes yet
+    CANARY = "canary"
+    ISSUED = "issued"
+    REJECTED = "rejected"
+    WITHDRAWN = "withdrawn"
+    DROPPED = "dropped"  # something newer came before it was issued
+
+
+class Flips(msgspec.Struct, frozen=True):
+    """Whether training mirrored images, and on how many samples and classes that was judged."""
+
+    used: bool
+    judged_on: int = 0
+    classes: int = 0
+
+
+class Concept(msgspec.Struct, frozen=True):
+    """The release that first learnt it, or 0, and the store's last position at that time."""
+
+    release: int = 0
+    known_at: int = 0
+
+
+class Evidence(msgspec.Struct, frozen=True):
+    """Duels of the release that served against this one, its rival.
+
+    `fresh` is on the audit samples that came under the former, and `older` on earlier ones and
+    those that `init` held out. `by_site` divides the audit samples another way. `taught` is on
+    training samples, and so shows only gross harm.
+    """
+
+    older: Duel
+    fresh: Duel
+    by_site: dict[int, Duel]
+    taught: Duel
+    canary: Duel
+
+
+class Release(msgspec.Struct, kw_only=True):
+    """`score` is on `scored_on` held-out and audit samples, weighted by their chances."""
+
+    offer: Offer
+    base: int | None
+    classes: tuple[str, ...]
+    metric: Metric
+    fidelity: str
+    flips: Flips
+    concept: Concept
+    training_samples: int
+    outdated_samples: int  # left out after a change of concept
+    labels_taken: int  # by the store, when it was trained
+    train_seconds: float
+    score: float | None
+    scored_on: int
+    evidence: Evidence
+    period: int = 0  # the last that had ended when it was trained
+    trained_at: float = 0
+    standing: Standing = Standing.WAITING
+    reason: str = ""
+
+    @property
+    def number(self) -> int:
+        return self.offer.number
+
+    @property
+    def size_bytes(self) -> int:
+        """Its smallest package: usually the patch from the release before."""
+        return min(package.size_bytes for package in self.offer.packages)
+
+
+class Trained(msgspec.Struct, frozen=True, tag=True):
+    """A release, its compressed ONNX file, its master weights, and each package's bytes."""
+
+    release: Release
+    packed: bytes
+    weights: bytes
+    packages: list[bytes]
+
+
+class JobRecord(msgspec.Struct, frozen=True):
+    """`labels_taken` is the store's count when the job began."""
+
+    began_at: float
+    labels_taken: int
+    failure: str = ""
+
+
+class Canary(msgspec.Struct, frozen=True):
+    site: int
+    release: int
+
+
+class Rollout(msgspec.Struct):
+    """Which release serves, which served before, and which may be next."""
+
+    current: int = 1
+    since: float = 0  # when it began to serve
+    seen: int = 0  # by the fleet, until then
+    pinned: bool = False
+    cycle: int = 0  # the last period before it began to serve, or a retrain began
+    drifted: bool = False  # conditions have changed in this cycle
+    outlived: bool = False  # or at any time while it has served
+    proven: bool = False  # it has served a period about as well as a fresh release
+    trail: list[int] = []  # those that served before it and were not withdrawn, the latest last
+    library: list[int] = []  # those whose conditions may return, the latest last
+    probation: Duel | None = None  # against the last of the trail, while that may roll it back
+    withdrawn: int = 0  # the highest number that was
+    candidate: int = 0  # one that waits, or is with the canary
+    canary: Canary | None = None
+    wary_for: int = 0  # releases, which are trained without the samples of suspect sites
+
+    @property
+    def rivals(self) -> list[int]:
+        return [n for n in dict.fromkeys([*self.trail[-1:], *self.library]) if n != self.current]
+
+    @property
+    def directive(self) -> tuple[object, ...]:
+        """All of this that sites are told."""
+        return self.current, self.rivals, self.canary, self.withdrawn
+
+    @property
+    def needed(self) -> set[int]:
+        return {self.current, self.candidate, *self.trail, *self.library}
