@@ -6,8 +6,9 @@ Runs are cached under a hash of the source, so an interrupted pass resumes.
 """
 
 import json
-import logging
+import multiprocessing
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, stdev
@@ -16,7 +17,8 @@ from typing import Any
 import click
 import numpy as np
 import plotly.io
-from bandwidth_runs import SHOWINGS, Run, Runner
+from options import benchmark_options
+from runs import SHOWINGS, Run, Runner
 
 from siftline_sim.charts import Curve, against_bytes
 from siftline_sim.results import Result
@@ -24,6 +26,7 @@ from siftline_sim.results import Result
 Figures = dict[str, float | None]
 SHARE = 0.0333
 RULES = ("confidence", "margin", "entropy", "wrong-first", "loss", "boundary")
+CURVE_ROUNDS = 5  # for every arm alike, to keep 33 runs within an hour
 CURVE_BUDGETS = ("40kB", "80kB", "200kB", "600kB")
 
 
@@ -125,7 +128,7 @@ def against_rules(name: str) -> Callable[[Bench], Figures]:
 
 def curves(bench: Bench) -> Figures:
     def point(**options: Any) -> tuple[float, float]:
-        result = bench.runner.run("mnist", 0, **options).result
+        result = bench.runner.run("mnist", 0, rounds=CURVE_ROUNDS, **options).result
         return result.uplink_bytes, accuracy(result) / 100
 
     points = {
@@ -154,31 +157,20 @@ PARTS: dict[str, Callable[[Bench], Figures]] = {
 
 
 @click.command(help=__doc__)
-@click.option("--data", required=True, metavar="FOLDER", type=click.Path(True, path_type=Path))
-@click.option(
-    "--quick",
-    is_flag=True,
-    help="Tiny runs of one seed: the same keys, and no figure worth quoting.",
-)
-@click.option(
-    "--only", multiple=True, type=click.Choice(list(PARTS)), help="A part to run. Repeats."
-)
-@click.option(
-    "--out",
-    default="benchmark-results",
-    type=click.Path(path_type=Path),
-    help="For the cache and curves.html.",
-)
-def main(data: Path, quick: bool, only: tuple[str, ...], out: Path) -> None:
-    logging.disable(logging.CRITICAL)
+@benchmark_options(*PARTS)
+@click.option("--jobs", type=click.IntRange(1), default=2, help="Parts to run at a time.")
+def main(data: Path, quick: bool, only: tuple[str, ...], out: Path, jobs: int) -> None:
     extent = (range(1), range(1), ()) if quick else (range(3), range(10), RULES)
-    bench = Bench(Runner(data, out / "cache", quick=quick), *extent, out)
     figures: Figures = {}
-    for name in only or PARTS:
-        measured = PARTS[name](bench)
-        for key, value in measured.items():
-            click.echo(f"{key:<40}{'' if value is None else format(value, ',.2f'):>14}")
-        figures |= measured
+    with (
+        ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as workers,
+        ThreadPoolExecutor(jobs) as parts,
+    ):
+        bench = Bench(Runner(data, out / "cache", quick=quick, workers=workers), *extent, out)
+        for measured in parts.map(lambda name: PARTS[name](bench), only):
+            for key, value in measured.items():
+                click.echo(f"{key:<40}{'' if value is None else format(value, ',.2f'):>14}")
+            figures |= measured
     click.echo(json.dumps(figures))
 
 

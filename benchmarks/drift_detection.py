@@ -22,7 +22,7 @@ from scipy import ndimage
 from siftline_central.decisions.drift import KlDetector, Window
 from siftline_central.training.retrain import train_release
 from siftline_common.learning.settings import TrainingSettings
-from siftline_common.protocol.parcels import CONFIDENCE_BINS
+from siftline_common.protocol.reports import CONFIDENCE_BINS
 from siftline_common.release.runtime import Model
 from siftline_common.samples.readers import read_data
 from siftline_common.schema import Array, Images, Schema

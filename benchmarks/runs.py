@@ -1,10 +1,13 @@
-"""The simulated runs behind bandwidth.py, and their cache."""
+"""Whole simulated runs for the benchmarks, each in a worker process, and their cache."""
 
 import dataclasses
 import functools
 import hashlib
 import io
+import logging
 import sys
+import threading
+from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any
 
@@ -54,11 +57,15 @@ class Run(msgspec.Struct):
 
 
 class Runner:
-    def __init__(self, folder: Path, cache: Path, *, quick: bool) -> None:
+    """Any thread may ask for a run. Without `workers`, it is made in this process."""
+
+    def __init__(
+        self, folder: Path, cache: Path, *, quick: bool, workers: Executor | None = None
+    ) -> None:
         self._folder = folder
         self._cache = cache
         self._quick = quick
-        self._data: dict[str, Data] = {}
+        self._workers = workers
 
     def run(self, name: str, seed: int, twist: str = "", **options: Any) -> Run:
         """`twist` is "repeated" or "rare". `options` are a scenario's."""
@@ -71,17 +78,15 @@ class Runner:
         if not path.exists():
             print(f"running {name} {twist} {options}, seed {seed}", file=sys.stderr)
             self._cache.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(msgspec.json.encode(_simulate(scenario, self.data(name), twist)))
+            make = functools.partial(_simulate, scenario, self._scenario(name), self._quick, twist)
+            run = self._workers.submit(make).result() if self._workers else make()
+            draft = path.with_suffix(f".{threading.get_native_id()}")
+            draft.write_bytes(msgspec.json.encode(run))
+            draft.replace(path)
         return msgspec.json.decode(path.read_bytes(), type=Run)
 
     def data(self, name: str) -> Data:
-        if name not in self._data:
-            data = read_scenario_data(self._scenario(name))
-            if self._quick:
-                part = slice(_QUICK_SAMPLES)
-                data = Data(data.train.take(part), data.test and data.test.take(part))
-            self._data[name] = data
-        return self._data[name]
+        return _read(self._scenario(name), self._quick)
 
     def png_bytes_each(self, name: str) -> float:
         file, images = io.BytesIO(), self.data(name).train.inputs[:1000]
@@ -95,8 +100,15 @@ class Runner:
         return load_scenario(None, chosen.items())
 
 
-def _simulate(scenario: Scenario, data: Data, twist: str) -> Run:
-    rng = np.random.default_rng(scenario.seed)
+@functools.lru_cache(maxsize=2)
+def _read(source: Scenario, quick: bool) -> Data:
+    data, part = read_scenario_data(source), slice(_QUICK_SAMPLES if quick else None)
+    return Data(data.train.take(part), data.test and data.test.take(part))
+
+
+def _simulate(scenario: Scenario, source: Scenario, quick: bool, twist: str) -> Run:
+    logging.disable(logging.CRITICAL)
+    data, rng = _read(source, quick), np.random.default_rng(scenario.seed)
     train, rare = data.train, None
     if twist == "rare":
         rare = str(rng.choice(class_names(train.labels)))
