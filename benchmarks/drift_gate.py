@@ -117,7 +117,7 @@ def gate_figures(data: Path, *, quick: bool) -> dict[str, float]:
 
         def draw(count: int, fits: Callable[[Fate], bool], *how, **options) -> list[Fate]:
             """The first `count` cases that are what they are meant to be, by the test data."""
-            fates = (trials.run(case, *how, **options) for case in range(6 * count + 6))
+            fates = (trials.run(case, *how, **options) for case in range(16 * count))
             return list(itertools.islice(filter(fits, fates), count))
 
         def harmed(fate: Fate) -> bool:

@@ -29,7 +29,7 @@ from siftline_common.protocol.reports import Duel
 _EARLY = 3.0  # standard errors; evidence that is looked at again and again needs more
 _LEANING = 1.2
 _CANARY_LABELS, _CANARY_UNLABELLED = 400, 50
-_PATIENCE = 4  # times the canary's time, for the download, or while the release looks worse
+_PATIENCE = 4  # times the canary's time, for the download, or where there is cause for doubt
 _PROBATION_LABELS = 2000
 _IN_TOUCH_S = 3 * 3600
 _TRAIL, _LIBRARY = 10, 4
@@ -190,9 +190,11 @@ class Releaser:
         ahead = found.errors_ahead if found else 0
         leaning = ahead < -_LEANING
         began = self._asked_at if self._running_at is None else self._running_at
-        patience = _PATIENCE if leaning or self._running_at is None else 1
+        # Wrong labels from one site may do only a little harm, which takes many labels to show.
+        tainted = not self.left_out and any(each.suspect for each in self._fleet.sites)
+        patience = _PATIENCE if leaning or tainted or self._running_at is None else 1
         left_s = patience * self._settings.gate.canary_s - abs(wall - began)
-        enough = tried.labelled >= _CANARY_LABELS or (
+        enough = tried.labelled >= patience * _CANARY_LABELS or (
             tried.seen >= _CANARY_UNLABELLED
             and not (site.credible and site.latest and site.latest.labelled)
         )
