@@ -26,6 +26,7 @@ from siftline_sim.results import Result
 Figures = dict[str, float | None]
 SHARE = 0.0333
 RULES = ("confidence", "margin", "entropy", "wrong-first", "loss", "boundary")
+SHORT_STEPS = 600
 CURVE_ROUNDS = 5  # for every arm alike, to keep 33 runs within an hour
 CURVE_BUDGETS = ("40kB", "80kB", "200kB", "600kB")
 
@@ -96,7 +97,26 @@ def rare(bench: Bench) -> Figures:
 def photos(bench: Bench) -> Figures:
     ours = bench.runner.run("cifar10", 0, uplink="4MB").result
     everything = bench.runner.run("cifar10", 0, selector="all").result
-    return {"cifar_4mb_accuracy": accuracy(ours), "cifar_all_accuracy": accuracy(everything)}
+    figures = {"cifar_4mb_accuracy": accuracy(ours), "cifar_all_accuracy": accuracy(everything)}
+    return figures | training_time(bench)
+
+
+def training_time(bench: Bench) -> Figures:
+    """Until the accuracy at which `all` ends, on its shortest schedule that is nearly its best."""
+    schedules = [
+        bench.runner.run("cifar10", 0, selector="all", **options).result
+        for options in ({}, {"training.steps": SHORT_STEPS})
+    ]
+    best = max(map(accuracy, schedules))
+    near = (result for result in schedules if accuracy(result) >= best - 0.3)
+    everything = min(near, key=lambda result: result.train_seconds)
+    rounds = bench.runner.run("cifar10", 0, uplink="4MB").result.rounds
+    seconds = [each.train_seconds for each in rounds if each.accuracy >= everything.accuracy]
+    return {
+        "cifar_all_train_seconds": everything.train_seconds,
+        "cifar_4mb_train_seconds": rounds[-1].train_seconds,
+        "cifar_time_ratio": seconds[0] / everything.train_seconds if seconds else None,
+    }
 
 
 def against_rules(name: str) -> Callable[[Bench], Figures]:
@@ -150,7 +170,7 @@ def curves(bench: Bench) -> Figures:
 
 PARTS: dict[str, Callable[[Bench], Figures]] = {
     **{
-        part.__name__: part for part in (headline, noise, unlabelled, repeats, rare, photos, curves)
+        part.__name__: part for part in (photos, curves, headline, noise, unlabelled, repeats, rare)
     },
     **{name: against_rules(name) for name in ("mnist", "electricity", "gas", "air")},
 }
