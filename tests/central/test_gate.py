@@ -62,6 +62,13 @@ def test_harm_at_one_site_is_rejected_though_the_whole_is_even():
     assert "at south" in objection(fresh=north + south, by_site={1: north, 2: south})
 
 
+def test_a_small_loss_that_the_whole_hides_shows_in_the_disputed_class():
+    canary = duel([400, 5, 8], [60, 9, 1])
+    assert not objection(canary=canary)
+    assert "loses 9 samples and wins 1" in gate.harmed_where_disputed(release(canary=canary), [1])
+    assert not gate.harmed_where_disputed(release(canary=canary), [0])
+
+
 def test_old_samples_do_not_veto_once_the_serving_release_has_lost_as_much_in_the_field():
     older = duel([40, 10], [40, 10])
     assert objection(0.02, older=older)

@@ -75,6 +75,17 @@ def test_the_invariants_hold_under_every_fault_at_once(seed):
     assert result.samples_sent > 500
 
 
+def test_a_class_that_appears_in_mid_stream_is_learnt_within_the_hour():
+    data = points(4000)
+    data.labels[data.inputs[:, 1] > 0.8] = "up"
+    drift = {"kind": "new-class", "start": "2h", "classes": ["up"]}
+    chosen = scenario(sites=2, share=0.1, duration="5h", drifts=[drift])
+    result = simulate(chosen, make_plan(data, chosen), Data(data, data.take(slice(1000)))).result
+    assert next(each.time_s for each in result.rounds if each.accuracy > 0.9) < 3 * 3600
+    assert result.initial_accuracy < 0.8 < 0.9 < result.accuracy
+    assert any(2 * 3600 < time_s < 3 * 3600 for time_s in result.oracle_retrains_s)
+
+
 def test_the_same_seed_gives_the_same_result_and_another_does_not():
     def timeless(result):
         rounds = [msgspec.structs.replace(each, train_seconds=0) for each in result.rounds]

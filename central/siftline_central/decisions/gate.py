@@ -97,6 +97,16 @@ def harmed_class(release: Release, outcomes: Duel, spare_mistakes: float = 0) ->
     return ""
 
 
+def harmed_where_disputed(release: Release, classes: list[int]) -> str:
+    """A small loss on a few classes drowns in the whole, unless one knows where to look."""
+    classes = [k for k in classes if k < len(release.classes)]
+    table = held_out(release).table(len(release.classes))[classes]
+    lost, won = table[:, ONLY_SERVING].sum(), table[:, ONLY_RIVAL].sum()
+    if lost - won <= CLEAR * math.sqrt(lost + won + 1):
+        return ""
+    return f"it loses {lost} samples and wins {won} in the classes that a suspect site disputes"
+
+
 def _objections(
     release: Release, field_error: float, site_names: Mapping[int, str], clear: float
 ) -> Iterator[str]:

@@ -9,6 +9,8 @@ import math
 from collections.abc import Sequence
 from statistics import median_low
 
+import numpy as np
+
 from siftline_central.store.sites import Site, Span
 from siftline_common.protocol.reports import Tally
 
@@ -27,6 +29,16 @@ def field_error(sites: Sequence[Site]) -> float:
     if errors := [s.wrong / s.labelled for s in sites if s.labelled >= _FEWEST_LABELS]:
         return median_low(errors)
     return sum(site.wrong for site in sites) / max(1, sum(site.labelled for site in sites))
+
+
+def disputed_classes(sites: Sequence[Site]) -> list[int]:
+    """Those that a suspect site finds mostly wrong. Wrong labels would do their harm there."""
+    disputed = set()
+    for tally in (site.latest for site in sites if site.suspect and site.latest):
+        truth, answers, counts = tally.confusion()
+        leads = np.bincount(truth, np.where(truth == answers, -counts, counts))
+        disputed |= set(np.flatnonzero(leads > 0).tolist())
+    return sorted(disputed)
 
 
 def examine(site: Site, usual_error: float, after: int, until: int) -> None:

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from siftline_central.config import ProjectSettings
 from siftline_central.decisions import gate
-from siftline_central.decisions.health import field_error
+from siftline_central.decisions.health import disputed_classes, field_error
 from siftline_central.decisions.watch import Watch
 from siftline_central.decisions.worth import reason_to_wait
 from siftline_central.fleet import Fleet
@@ -206,6 +206,12 @@ class Releaser:
             objection := self._objection(release, gate.CLEAR if over else _EARLY)
         ):
             self._reject(release, f"with the canary at {site.name}, {objection}", wall)
+        elif (
+            over
+            and tainted
+            and (harm := gate.harmed_where_disputed(release, disputed_classes(self._fleet.sites)))
+        ):
+            self._reject(release, f"with the canary at {site.name}, {harm}", wall)
         elif over and leaning:
             self._reject(release, f"it stayed behind at the canary {site.name}: {found}", wall)
         elif over:
