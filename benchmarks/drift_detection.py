@@ -20,8 +20,9 @@ from river.drift.binary import DDM
 from scipy import ndimage
 
 from siftline_central.decisions.drift import KlDetector, Window
-from siftline_central.training.retrain import train_release
-from siftline_common.learning.settings import TrainingSettings
+from siftline_central.training.learners import learner_for
+from siftline_common.learning.course import Course
+from siftline_common.learning.settings import Recipe, TrainingSettings
 from siftline_common.protocol.reports import CONFIDENCE_BINS
 from siftline_common.release.runtime import Model
 from siftline_common.samples.readers import read_data
@@ -87,14 +88,13 @@ def start_project(data: Path, name: str, seed: int, *, quick: bool) -> Project:
     samples = samples.take(np.random.default_rng(seed).permutation(len(samples))[:6000])
     classes, labels = np.unique(samples.labels.astype(str), return_inverse=True)
     schema = Schema(samples.layout, tuple(classes.tolist()))
-    settings = TrainingSettings(steps=60 if quick else 200)
+    learner = learner_for(Recipe(training=TrainingSettings(steps=60 if quick else 200)))
     models, weights = [], None
     for number, n in enumerate((1500, 3000), 1):
-        release, weights = train_release(
-            samples.inputs[:n], labels[:n], schema, settings, number=number, seed=seed,
-            weights=weights,
-        )  # fmt: skip
-        models.append(Model(release))
+        course = Course.whole(samples.inputs[:n], labels[:n])
+        learnt = learner.learn(course, schema, seed=seed, weights=weights)
+        weights = learnt.weights()
+        models.append(Model(learnt.release(number)))
     views = fit_views(schema.layout, samples.inputs[:100])
     held_out = slice(3000, 3600 if quick else None)
     return Project(name, schema, views, models, samples.inputs[held_out], labels[held_out])

@@ -15,6 +15,7 @@ import torch
 from siftline_central.store.commands import Retrain
 from siftline_central.store.journal import Kind
 from siftline_central.training import retrain
+from siftline_common.learning.course import Course
 from siftline_common.learning.fit import fit
 from siftline_common.release.runtime import Model
 from siftline_common.release.scoring import score
@@ -31,19 +32,19 @@ TICKS, RETRAIN_TICK, LAST_TICK = 200, 33, 45  # of a day: a retrain after four h
 CASES_EACH_START = 10
 
 
-def shuffled_labels(network, inputs, targets, settings, *, seed, warm):
-    shuffled = np.random.default_rng(seed).permutation(targets)
-    fit(network, inputs, shuffled, settings, seed=seed, warm=warm)
+def shuffled_labels(network, course, settings, *, seed, **options):
+    shuffled = np.random.default_rng(seed).permutation(course.first.targets)
+    fit(network, Course.whole(course.first.inputs, shuffled), settings, seed=seed, **options)
 
 
-def class_lost(network, inputs, targets, settings, *, seed, warm):
-    kept = targets != seed % (targets.max() + 1)
-    fit(network, inputs[kept], targets[kept], settings, seed=seed, warm=warm)
+def class_lost(network, course, settings, *, seed, **options):
+    kept = course.first.take(course.first.targets != seed % network.classes)
+    fit(network, Course(kept, len(kept)), settings, seed=seed, **options)
     with torch.no_grad():
-        network.head.bias[seed % (targets.max() + 1)] -= 20
+        network.head.bias[seed % network.classes] -= 20
 
 
-def nan_weights(network, inputs, targets, settings, *, seed, warm):
+def nan_weights(network, course, settings, *, seed, **options):
     with torch.no_grad():
         network.head.weight[0, seed % 7] = torch.nan
 

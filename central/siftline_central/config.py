@@ -10,7 +10,8 @@ from msgspec.structs import replace
 
 from siftline_common.config import about, check_quantity, suggest
 from siftline_common.errors import InputError
-from siftline_common.learning.settings import TrainingSettings
+from siftline_common.learning.model_settings import ModelSettings
+from siftline_common.learning.settings import Recipe, SynopsisSettings, TrainingSettings
 from siftline_common.metric import Metric
 from siftline_common.plugins import relative_to
 from siftline_common.protocol.framing import Broker
@@ -160,9 +161,15 @@ class ProjectSettings(msgspec.Struct, frozen=True):
     retraining: RetrainingSettings = msgspec.field(default_factory=RetrainingSettings)
     drift: DriftSettings = msgspec.field(default_factory=DriftSettings)
     gate: GateSettings = msgspec.field(default_factory=GateSettings)
+    model: ModelSettings = msgspec.field(default_factory=ModelSettings)
+    synopsis: SynopsisSettings = msgspec.field(default_factory=SynopsisSettings)
     training: TrainingSettings = msgspec.field(default_factory=TrainingSettings)
     images: ImageSettings = msgspec.field(default_factory=ImageSettings)
     broker: BrokerSettings = msgspec.field(default_factory=BrokerSettings)
+
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe(self.model, self.synopsis, self.training)
 
 
 def anchored(settings: Settings, folder: Path) -> Settings:

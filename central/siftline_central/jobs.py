@@ -5,7 +5,7 @@ import msgspec
 from siftline_central.config import ProjectSettings
 from siftline_central.store.records import Trained
 from siftline_central.store.sites import Span
-from siftline_common.learning.settings import TrainingSettings
+from siftline_common.learning.settings import Recipe
 from siftline_common.metric import Metric
 from siftline_common.site_settings import UNLIMITED
 
@@ -19,7 +19,7 @@ class TrainJob(msgspec.Struct, frozen=True):
     number: int
     base: int | None
     bytes_per_seen: float | None
-    settings: TrainingSettings
+    recipe: Recipe
     seed: int
     metric: Metric
     left_out: tuple[Span, ...] = ()
@@ -39,7 +39,7 @@ def plan_job(
         number,
         base,
         bytes_per_seen if lossy else None,
-        settings.training,
+        settings.recipe,
         settings.retraining.seed,
         settings.metric,
     )

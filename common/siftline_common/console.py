@@ -20,8 +20,10 @@ if TYPE_CHECKING:
 Function = TypeVar("Function", bound=Callable[..., Any])
 PATH = click.Path(path_type=Path)
 _EXTRAS = {
-    **dict.fromkeys(["amqtt", "onnx", "safetensors", "torch"], "central"),
-    **dict.fromkeys(["jinja2", "plotly", "scipy", "sklearn"], "sim"),
+    **dict.fromkeys(["amqtt", "onnx", "safetensors", "scipy", "sklearn", "torch"], "central"),
+    **dict.fromkeys(["jinja2", "plotly"], "sim"),
+    **dict.fromkeys(["huggingface_hub", "transformers"], "pretrained"),
+    **dict.fromkeys(["dask", "distributed"], "cluster"),
 }
 
 

@@ -3,10 +3,10 @@ import pytest
 import torch
 
 from siftline_central.training.augmentation import flips_help
-from siftline_common.learning.settings import TrainingSettings
 from siftline_common.schema import Column, Images, Schema, Table
+from tests.recipes import recipe
 
-SMALL = TrainingSettings(width=4, batch_size=32, learning_rate=0.01)
+SMALL = recipe(width=4, batch_size=32, learning_rate=0.01)
 TOP, BOTTOM, LEFT, RIGHT = np.s_[:3], np.s_[5:], np.s_[:, :3], np.s_[:, 5:]
 BAND, POLE, ALL, NOTHING = np.s_[3:5], np.s_[:, 3:5], np.s_[:], np.s_[:0]
 

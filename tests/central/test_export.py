@@ -13,6 +13,7 @@ from siftline_common.errors import ReleaseError
 from siftline_common.learning.networks import Network
 from siftline_common.release.runtime import Model
 from siftline_common.schema import Column, Images, Schema, Sequences, Table
+from tests.recipes import recipe
 
 CLASSES = ("ok", "scratch", "défaut")
 COLOUR = Column("colour", ("red", "green"))
@@ -24,7 +25,7 @@ def parts(layout):
     examples = np.random.default_rng(0).integers(0, 3, (5, *layout.shape)).astype(layout.dtype)
     if not isinstance(layout, Images):
         examples[1], examples[2], examples[3] = np.nan, np.inf, -3e38
-    return Network(schema, 4), schema, examples
+    return Network(schema, recipe(width=4)), schema, examples
 
 
 @pytest.mark.filterwarnings("error")

@@ -4,12 +4,11 @@ import pytest
 import torch
 
 from siftline_central.training.patches import make_patch
-from siftline_central.training.retrain import train_release
 from siftline_common.learning.fit import repeatable
 from siftline_common.learning.lattice import UNIT, rounded
 from siftline_common.learning.networks import Network
-from siftline_common.learning.settings import TrainingSettings
 from siftline_common.schema import Column, Images, Schema, Sequences, Table
+from tests.recipes import recipe, train_release
 
 IMAGES = Images((8, 8))
 LAYOUTS = [IMAGES, Sequences((12, 2)), Table((Column("x"), Column("y")))]
@@ -26,7 +25,7 @@ def table(columns):
 
 
 def network_for(layout, width=4):
-    return Network(Schema(layout, ("a", "b")), width).eval().requires_grad_(False)
+    return Network(Schema(layout, ("a", "b")), recipe(width=width)).eval().requires_grad_(False)
 
 
 def nudge(network, by=0.02):
@@ -40,7 +39,7 @@ def release(layout, weights=None, classes="ab", **settings):
         inputs,
         np.arange(30) % len(classes),
         Schema(layout, tuple(classes)),
-        TrainingSettings(**{"steps": 10, "batch_size": 8, "width": 16} | settings),
+        recipe(**{"steps": 10, "batch_size": 8, "width": 16} | settings),
         number=1,
         seed=int(weights is None),
         weights=weights,

@@ -6,11 +6,10 @@ import pytest
 import safetensors.torch
 import torch
 
-from siftline_central.training.retrain import train_release
 from siftline_common.errors import InputError, ReleaseError, SiftlineError
-from siftline_common.learning.settings import TrainingSettings
 from siftline_common.release.runtime import Model
 from siftline_common.schema import Column, Images, Schema, Sequences, Table
+from tests.recipes import recipe, train_release
 
 TABLE = Table((Column("x"), Column("y")))
 LAYOUTS = [Images((8, 8)), Sequences((12, 2)), TABLE]
@@ -29,7 +28,7 @@ def train(layout=TABLE, *, classes=2, count=60, seed=0, weights=None, **settings
     return train_release(
         *samples(layout, classes, count),
         Schema(layout, tuple("abc"[:classes])),
-        TrainingSettings(**{"steps": 20, "batch_size": 16} | settings),
+        recipe(**{"steps": 20, "batch_size": 16} | settings),
         number=1,
         seed=seed,
         weights=weights,

@@ -3,10 +3,12 @@ import pytest
 import torch
 
 from siftline_common.learning.augment import augment
+from siftline_common.learning.course import Course
 from siftline_common.learning.fit import fit, repeatable
 from siftline_common.learning.networks import Network
 from siftline_common.learning.settings import TrainingSettings
 from siftline_common.schema import Column, Images, Schema, Sequences, Table
+from tests.recipes import recipe
 
 NUMBER = Table((Column("x"),))
 
@@ -18,12 +20,12 @@ def _one_seeded_thread():
 
 
 def network_for(layout):
-    return Network(Schema(layout, ("a", "b")), 8)
+    return Network(Schema(layout, ("a", "b")), recipe(width=8))
 
 
 def answers(layout, inputs, targets, queries, **settings):
     network = network_for(layout)
-    fit(network, inputs, targets, TrainingSettings(**settings), seed=0)
+    fit(network, Course.whole(inputs, targets), TrainingSettings(**settings), seed=0)
     return network(torch.from_numpy(queries))[0].argmax(dim=1).numpy()
 
 
@@ -31,7 +33,7 @@ def batch_sizes(layout, count, **settings):
     network, sizes = network_for(layout), []
     network.register_forward_pre_hook(lambda _, batch: sizes.append(len(batch[0])))
     inputs = np.zeros((count, *layout.shape), layout.dtype)
-    fit(network, inputs, np.arange(count) % 2, TrainingSettings(**settings), seed=0)
+    fit(network, Course.whole(inputs, np.arange(count) % 2), TrainingSettings(**settings), seed=0)
     return sizes
 
 
@@ -91,11 +93,11 @@ def test_a_warm_start_takes_more_steps_the_more_samples_are_answered_wrongly(mon
     monkeypatch.setattr("siftline_common.learning.fit._AUTO_STEPS", (10, 40))
 
     def steps(wrong):
-        network, taken = Network(Schema(Sequences((2, 1)), ("a", "b")), 1), []
+        network, taken = Network(Schema(Sequences((2, 1)), ("a", "b")), recipe(width=1)), []
         network.head.bias.data = torch.tensor([100.0, 0.0])
         network.head.bias.register_hook(lambda _: taken.append(1))
         inputs, targets = np.zeros((128, 2, 1), np.float32), (np.arange(128) < wrong).astype(int)
-        fit(network, inputs, targets, TrainingSettings(), seed=0, warm=True)
+        fit(network, Course.whole(inputs, targets), TrainingSettings(), seed=0, warm=True)
         return len(taken)
 
     assert [steps(wrong) for wrong in (0, 64, 128)] == [10, 32, 40]
@@ -107,7 +109,7 @@ def test_large_samples_train_in_smaller_batches():
 
 def test_batch_norm_fits_the_plain_samples_even_after_one_step():
     network, (images, targets) = network_for(Images((12, 12))), bars(64, seed=0)
-    fit(network, images, targets, TrainingSettings(steps=1), seed=0)
+    fit(network, Course.whole(images, targets), TrainingSettings(steps=1), seed=0)
     maps = network.body[0](network.encoder(torch.from_numpy(images)))
     assert torch.allclose(network.body[1].running_var, maps.var(dim=(0, 2, 3)), rtol=1e-3)
 

@@ -7,6 +7,7 @@ import torch
 from siftline_common.learning.lessons import Lessons
 from siftline_common.learning.networks import Network
 from siftline_common.schema import Column, Images, Schema, Table
+from tests.recipes import recipe
 
 IMAGES, TABLE = Images((4, 4)), Table((Column("x"),))
 CLASSES = 5
@@ -14,7 +15,7 @@ TRUTH = np.arange(400) % 4  # the network never predicts the last class
 
 
 def lessons_for(targets, layout=IMAGES):
-    network = Network(Schema(layout, tuple("abcde")), 1)
+    network = Network(Schema(layout, tuple("abcde")), recipe(width=1))
     inputs = np.zeros((len(targets), *layout.shape), layout.dtype)
     return Lessons(network, inputs, targets, warm=True, seed=0)
 

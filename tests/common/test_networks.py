@@ -4,13 +4,14 @@ import torch
 
 from siftline_common.learning.networks import Network
 from siftline_common.schema import Column, Images, Schema, Sequences, Table
+from tests.recipes import recipe
 
 NUMBER = Table((Column("x"),))
 COLOUR = Column("colour", ("red", "green", "blue"))
 
 
 def network_for(layout, classes=2, width=4):
-    return Network(Schema(layout, tuple("abcdef"[:classes])), width).eval()
+    return Network(Schema(layout, tuple("abcdef"[:classes])), recipe(width=width)).eval()
 
 
 def encode(layout, calibration, rows):

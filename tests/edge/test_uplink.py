@@ -99,7 +99,7 @@ def test_a_large_sample_travels_in_pieces_and_resumes_after_restarts(rig, burst)
         site__burst=burst,
         link__rate="2kB/s",
         training__steps=1,
-        training__width=1,
+        model__width=1,
     )
     packets = metered(rig)
     (id_,) = rig.predict(data.inputs[:1])

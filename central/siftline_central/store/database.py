@@ -5,6 +5,7 @@ from pathlib import Path
 
 import msgspec
 
+from siftline_central.store import history
 from siftline_central.store.commands import CommandQueue
 from siftline_central.store.history import History
 from siftline_central.store.journal import Journal
@@ -16,7 +17,7 @@ from siftline_common.schema import Layout
 
 FILE = "coordinator.db"
 _FORMAT = 1
-_TABLES = """
+_TABLES = f"""
 CREATE TABLE project (
     identity BLOB NOT NULL, labels_taken INTEGER NOT NULL DEFAULT 0, training INTEGER,
     rollout BLOB);
@@ -40,11 +41,7 @@ CREATE INDEX samples_centre ON samples (centre_serial) WHERE centre_serial IS NO
 CREATE INDEX samples_audit ON samples (position) WHERE audit_level IS NOT NULL;
 CREATE INDEX samples_label ON samples (label, audit_level);
 
-CREATE TABLE releases (
-    number INTEGER PRIMARY KEY, record BLOB NOT NULL, packed BLOB NOT NULL, weights BLOB NOT NULL);
-CREATE TABLE packages (
-    position INTEGER PRIMARY KEY, release INTEGER NOT NULL, tag BLOB NOT NULL,
-    content BLOB NOT NULL);
+{history.TABLES}
 CREATE TABLE jobs (number INTEGER PRIMARY KEY, record BLOB NOT NULL);
 CREATE TABLE periods (number INTEGER PRIMARY KEY, record BLOB NOT NULL);
 CREATE TABLE decisions (number INTEGER PRIMARY KEY, kind TEXT NOT NULL, record BLOB NOT NULL);
@@ -78,6 +75,7 @@ class Store:
         self.transaction: sqlite3.Connection = open_database(
             path, _TABLES, _FORMAT, durable=durable
         )
+        self.folder = path.parent
         database = self.transaction
         if identity is not None:
             with database:

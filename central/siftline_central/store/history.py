@@ -12,6 +12,13 @@ from siftline_common.release.manifest import MAX_MODEL_BYTES
 
 KEPT_RELEASES = 50
 KEPT_JOBS = 1000
+TABLES = """
+CREATE TABLE releases (
+    number INTEGER PRIMARY KEY, record BLOB NOT NULL, packed BLOB NOT NULL, weights BLOB NOT NULL);
+CREATE TABLE packages (
+    position INTEGER PRIMARY KEY, release INTEGER NOT NULL, tag BLOB NOT NULL,
+    content BLOB NOT NULL);
+"""
 
 
 class History:
@@ -22,13 +29,20 @@ class History:
         release = trained.release
         self._database.execute(
             "INSERT INTO releases VALUES (?, ?, ?, ?)",
-            [release.number, msgspec.msgpack.encode(release), trained.packed, trained.weights],
+            [
+                release.number,
+                msgspec.msgpack.encode(release),
+                trained.files.packed,
+                trained.weights,
+            ],
         )
         self._database.executemany(
             "INSERT INTO packages VALUES (NULL, ?, ?, ?)",
             (
                 (release.number, package.tag, content)
-                for package, content in zip(release.offer.packages, trained.packages, strict=True)
+                for package, content in zip(
+                    release.offer.packages, trained.files.packages, strict=True
+                )
             ),
         )
         for number in set(self.numbers()[KEPT_RELEASES:]) - self.rollout().needed:

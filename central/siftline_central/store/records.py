@@ -4,6 +4,7 @@ import enum
 
 import msgspec
 
+from siftline_central.store.files import Files
 from siftline_common.metric import Metric
 from siftline_common.protocol.messages import Offer
 from siftline_common.protocol.reports import Duel
@@ -81,12 +82,11 @@ class Release(msgspec.Struct, kw_only=True):
 
 
 class Trained(msgspec.Struct, frozen=True, tag=True):
-    """A release, its compressed ONNX file, its master weights, and each package's bytes."""
+    """`weights` are the master copy."""
 
     release: Release
-    packed: bytes
     weights: bytes
-    packages: list[bytes]
+    files: Files
 
 
 class JobRecord(msgspec.Struct, frozen=True):

@@ -7,43 +7,35 @@ knows held-out images nearly as well in a mirror, flips are free samples.
 """
 
 import numpy as np
-import torch
 from msgspec.structs import replace
 
-from siftline_common.learning.fit import fit, repeatable
-from siftline_common.learning.networks import Network
-from siftline_common.learning.settings import TrainingSettings
-from siftline_common.schema import Array, Images, Schema, sample_bytes
+from siftline_central.training.retrain import NetworkLearner
+from siftline_common.learning.course import Course
+from siftline_common.learning.model_settings import ModelSettings
+from siftline_common.learning.settings import Recipe
+from siftline_common.schema import Array, Images, Schema
 
 _STEPS = 120
 _MOST_SAMPLES = 3000
 _FEWEST_HELD_OUT = 20
-_PAGE_BYTES = 1_000_000
 _TOLERANCE = 1 / 3  # the part of what was learnt that a mirror may undo
 
 
-def flips_help(
-    inputs: Array, targets: Array, schema: Schema, settings: TrainingSettings, seed: int
-) -> bool:
+def flips_help(inputs: Array, targets: Array, schema: Schema, recipe: Recipe, seed: int) -> bool:
     """Whether mirroring left to right keeps the class of these samples. False if in doubt."""
     seed %= 2**63
     rows = np.random.default_rng(seed).permutation(len(inputs))[:_MOST_SAMPLES]
     held, taught = np.split(rows, [len(rows) // 3])
     if not isinstance(schema.layout, Images) or len(held) < _FEWEST_HELD_OUT:
         return False
-    brief = replace(settings, steps=_STEPS, flips=False)
-    with repeatable(seed, settings.threads):
-        network = Network(schema, settings.width)
-        fit(network, inputs[taught], targets[taught], brief, seed=seed)
-        plain = _probabilities(network, inputs[held])
-        mirrored = _probabilities(network, inputs[held][:, :, ::-1])
+    brief = Recipe(
+        ModelSettings(width=recipe.model.width),
+        training=replace(recipe.training, steps=_STEPS, flips=False),
+    )
+    course = Course.whole(inputs[taught], targets[taught])
+    learnt = NetworkLearner(brief).learn(course, schema, seed=seed, weights=None)
+    plain, mirrored = map(learnt.probabilities, (inputs[held], inputs[held][:, :, ::-1]))
     return _mirror_is_harmless(plain, mirrored, targets[held])
-
-
-def _probabilities(network: Network, images: Array) -> Array:
-    pages = torch.from_numpy(images.copy()).split(1 + _PAGE_BYTES // sample_bytes(network.layout))
-    with torch.no_grad():
-        return torch.cat([network(page)[0] for page in pages]).softmax(dim=1).numpy()
 
 
 def _mirror_is_harmless(plain: Array, mirrored: Array, targets: Array) -> bool:

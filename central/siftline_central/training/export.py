@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from siftline_common.errors import ReleaseError
-from siftline_common.learning.networks import Network
+from siftline_common.learning.trainable import Trainable
 from siftline_common.release.manifest import (
     INPUT,
     OUTPUTS,
@@ -30,7 +30,7 @@ _CHECKED_SAMPLES = 7
 class _Served(nn.Module):
     offsets: Tensor
 
-    def __init__(self, network: Network, offsets: tuple[float, ...]) -> None:
+    def __init__(self, network: Trainable, offsets: tuple[float, ...]) -> None:
         super().__init__()
         self.network = network
         self.register_buffer("offsets", torch.tensor(offsets))
@@ -48,7 +48,7 @@ class _Served(nn.Module):
 
 
 def export(
-    network: Network, schema: Schema, examples: Array, *, number: int, conduct: Conduct = PLAIN
+    network: Trainable, schema: Schema, examples: Array, *, number: int, conduct: Conduct = PLAIN
 ) -> bytes:
     """Release `number` of `network`, or a ReleaseError unless it answers as torch does.
 

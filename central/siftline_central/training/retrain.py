@@ -1,18 +1,20 @@
-"""One retrain: stored samples and the last weights in, a release and new weights out."""
+"""Training a torch network into a release, from the last release's weights."""
 
+import functools
 import json
-from collections.abc import Callable
+from dataclasses import dataclass
 
 import safetensors.torch
-from msgspec.structs import replace
 from torch import Tensor
 
 from siftline_central.training.export import export
 from siftline_common.errors import InputError, SiftlineError
-from siftline_common.learning.fit import fit, practice_batch, repeatable
+from siftline_common.learning.course import Course, Watcher
+from siftline_common.learning.fit import fit, practice_batch, probabilities, repeatable
 from siftline_common.learning.lattice import rounded
 from siftline_common.learning.networks import Network
-from siftline_common.learning.settings import TrainingSettings
+from siftline_common.learning.settings import Recipe, TrainingSettings
+from siftline_common.learning.trainable import Trainable
 from siftline_common.release.manifest import PLAIN, Conduct
 from siftline_common.release.runtime import Model
 from siftline_common.schema import Array, Schema
@@ -22,44 +24,67 @@ _FORMAT_KEY = "siftline_format"
 _SERVED = "served."  # before the names of the rounded tensors, which the release holds
 
 
-def train_release(
-    inputs: Array,
-    targets: Array,
-    schema: Schema,
-    settings: TrainingSettings,
-    *,
-    number: int,
-    seed: int,
-    weights: bytes | None,
-    conduct: Conduct = PLAIN,
-    find_offsets: Callable[[Model], tuple[float, ...]] | None = None,
-) -> tuple[bytes, bytes]:
-    """Release `number` as ONNX, and its master weights as safetensors.
+@dataclass
+class TrainedNetwork:
+    network: Trainable
+    schema: Schema
+    examples: Array
+    settings: TrainingSettings
+    seed: int
+    warm: bool
+    base: dict[str, Tensor]  # what the last release served, if `warm`
 
-    `inputs` are prepared samples in order of arrival, and `targets` their int64 positions in
-    `schema.classes`. Training goes on from `weights`, the last release's master copy, unless the
-    settings now ask for another network. The same arguments give the same bytes on one machine.
-    `find_offsets` is shown the model without any.
-    """
-    if len(inputs) == 0:
-        raise InputError("there are no labelled samples to train on")
-    seed %= 2**63
-    with repeatable(seed, settings.threads):
-        network = Network(schema, settings.width)
-        trained, base = ({}, {}) if weights is None else _load(weights)
-        # Training goes on from the unrounded weights, so the errors of rounding do not add up.
-        warm = network.inherit(trained)
-        fit(network, inputs, targets, settings, seed=seed, warm=warm)
-        samples = practice_batch(schema.layout, inputs, settings, seed=seed)
-        served = rounded(network, base if warm else {}, samples, settings.patch_bits)
-        if find_offsets:
-            plain = Model(export(served, schema, inputs, number=number))
-            conduct = replace(conduct, offsets=find_offsets(plain))
-        onnx = export(served, schema, inputs, number=number, conduct=conduct)
-        return onnx, _save(network, served)
+    def probabilities(self, inputs: Array) -> Array:
+        with repeatable(self.seed, self.settings.threads):
+            return probabilities(self.network, inputs)
+
+    def release(self, number: int, conduct: Conduct = PLAIN) -> bytes:
+        with repeatable(self.seed, self.settings.threads):
+            return export(self.served, self.schema, self.examples, number=number, conduct=conduct)
+
+    def weights(self) -> bytes:
+        return _save(self.network, self.served)
+
+    @functools.cached_property
+    def served(self) -> Trainable:
+        with repeatable(self.seed, self.settings.threads):
+            samples = practice_batch(self.network, self.examples, self.settings, seed=self.seed)
+            return rounded(self.network, self.base, samples, self.settings.patch_bits)
 
 
-def _save(trained: Network, served: Network) -> bytes:
+@dataclass(frozen=True)
+class NetworkLearner:
+    recipe: Recipe
+
+    def load(self, onnx: bytes) -> Model:
+        return Model(onnx)
+
+    def build(self, schema: Schema) -> Trainable:
+        return Network(schema, self.recipe)
+
+    def learn(
+        self,
+        course: Course,
+        schema: Schema,
+        *,
+        seed: int,
+        weights: bytes | None,
+        watcher: Watcher | None = None,
+    ) -> TrainedNetwork:
+        if len(course.first) == 0:
+            raise InputError("there are no labelled samples to train on")
+        seed, settings = seed % 2**63, self.recipe.training
+        with repeatable(seed, settings.threads):
+            network = self.build(schema)
+            trained, base = ({}, {}) if weights is None else _load(weights)
+            # Training goes on from the unrounded weights, so the errors of rounding do not add up.
+            warm = network.inherit(trained)
+            fit(network, course, settings, seed=seed, warm=warm, watcher=watcher)
+        examples = course.first.inputs
+        return TrainedNetwork(network, schema, examples, settings, seed, warm, base if warm else {})
+
+
+def _save(trained: Trainable, served: Trainable) -> bytes:
     both = trained.state_dict() | served.state_dict(prefix=_SERVED)
     state = {name: tensor.contiguous() for name, tensor in both.items()}
     # One key only: safetensors writes several in an order that changes from run to run.

@@ -21,6 +21,7 @@ from torch.nn import functional
 
 from siftline_common.errors import ReleaseError
 from siftline_common.learning.networks import Network
+from siftline_common.learning.trainable import Trainable
 
 UNIT = 2.0**-10
 
@@ -40,11 +41,14 @@ _TRUST = 0.1  # from its trained value, as sites will meet inputs unlike the sam
 _THRIFT = 0.04  # from the base, as a change that the outputs hardly show is not worth its bits
 
 
-def rounded(network: Network, base: Mapping[str, Tensor], samples: Tensor, bits: float) -> Network:
+def rounded(
+    network: Trainable, base: Mapping[str, Tensor], samples: Tensor, bits: float
+) -> Trainable:
     """A copy of `network` to serve, at about `bits` a weight from `base`, with batch norm folded.
 
     `base` is the state of the last such copy, or empty. `samples` are like those trained on.
     """
+    assert isinstance(network, Network)
     for name, weights in network.named_parameters():
         if not weights.abs().max() < _LARGEST:
             raise ReleaseError(

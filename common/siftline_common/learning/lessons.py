@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from siftline_common.learning.networks import Network
+from siftline_common.learning.trainable import Trainable
 from siftline_common.schema import Array, Table
 
 _LABEL_SMOOTHING = 0.05
@@ -23,14 +23,14 @@ class Lessons:
     """Made before the first step. If `warm`, `network` still holds the last release's weights."""
 
     def __init__(
-        self, network: Network, inputs: Array, targets: Array, *, warm: bool, seed: int
+        self, network: Trainable, inputs: Array, targets: Array, *, warm: bool, seed: int
     ) -> None:
         self._is_table = isinstance(network.layout, Table)
         self._targets = targets
         self._seed = seed
         # A table's network is held too tightly to memorise a wrong label. And rows drift, so there
         # a label that contradicts the last release is often the very thing to learn.
-        self._doubts = None if self._is_table else _Doubts(targets, network.head.out_features)
+        self._doubts = None if self._is_table else _Doubts(targets, network.classes)
 
     def batches(self, size: int) -> Iterator[Array]:
         """Positions of samples without end, from one shuffled pass after another."""

@@ -6,20 +6,31 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from siftline_common.learning.settings import Recipe
+from siftline_common.learning.trainable import Manner, Trainable
 from siftline_common.schema import Array, Images, Layout, Schema, Sequences, Table, sample_bytes
 
 _CALIBRATION_BYTES = 4 * 2**20
 _FINAL_SIDE = 4  # convolutions halve an axis until it is this short
 _LARGE_SIDE = 56
 _FARTHEST = 1e4  # in spreads from the centre; it keeps infinities out of the network
+_MANNERS = {
+    # A shorter way from the last release learns as much, and rounds more closely. The other
+    # networks are small enough to round closely at the whole rate, and tables drift.
+    Images: Manner(warm_rate=0.6),
+    Sequences: Manner(),
+    # Augmentation does little for rows, so decay must hold them instead. The network is too small
+    # to gain from bfloat16, and its numbers would lose digits.
+    Table: Manner(weight_decay=1.0, bfloat16=False),
+}
 
 
-class Network(nn.Module):
+class Network(Trainable):
     """Prepared samples to (logits, embedding), through `encoder`, `body` and `head`."""
 
-    def __init__(self, schema: Schema, width: int) -> None:
-        super().__init__()
-        self.layout = layout = schema.layout
+    def __init__(self, schema: Schema, recipe: Recipe) -> None:
+        layout, width = schema.layout, recipe.model.width
+        super().__init__(layout, len(schema.classes), _MANNERS[type(layout)])
         self.encoder: _Pixels | _Cells | _Signals
         match layout:
             case Images():

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from siftline_common.learning.trainable import Trainable
+
 _KERNEL_RATE = 7.5  # Muon's rate, in units of AdamW's
 _MOMENTUM = 0.9
 
@@ -17,45 +19,55 @@ class Optimiser:
     importing the compiler.
     """
 
-    def __init__(self, network: nn.Module, weight_decay: float) -> None:
-        self._decay = weight_decay
-        self._kernels = [(p, torch.zeros_like(p)) for p in network.parameters() if p.dim() > 2]
-        self._others: list[Tensor] = [p for p in network.parameters() if p.dim() <= 2]
-        self._means = [torch.zeros_like(p) for p in self._others]
-        self._squares = [torch.zeros_like(p) for p in self._others]
-        self._counts = [torch.zeros(()) for _ in self._others]
+    def __init__(self, network: Trainable) -> None:
+        self._manner = manner = network.manner
+        self._weights = weights = [p for p in network.parameters() if p.requires_grad]
+        self._kernels = {p: torch.zeros_like(p) for p in weights if manner.muon and p.dim() > 2}
+        self._moments = {
+            p: (torch.zeros_like(p), torch.zeros_like(p), torch.zeros((), device=p.device))
+            for p in weights
+            if p not in self._kernels
+        }
 
     def step(self, rate: float) -> None:
+        """Use the gradients up. A weight that the loss does not depend on stays as it is."""
+        if self._manner.clip:
+            nn.utils.clip_grad_norm_(self._weights, self._manner.clip)
         with torch.no_grad():
             self._step_kernels(_KERNEL_RATE * rate)
-            adamw(
-                self._others,
-                [_gradient(p) for p in self._others],
-                self._means,
-                self._squares,
-                [],
-                self._counts,
-                fused=True,
-                amsgrad=False,
-                beta1=_MOMENTUM,
-                beta2=0.99,
-                lr=rate,
-                weight_decay=self._decay,
-                eps=1e-8,
-                maximize=False,
-            )
+            self._step_others(rate)
+        for weights in self._weights:
+            weights.grad = None
 
     def _step_kernels(self, rate: float) -> None:
-        for kernel, momentum in self._kernels:
-            gradient = _gradient(kernel)
-            momentum.lerp_(gradient, 1 - _MOMENTUM)
-            direction = _orthogonalise(gradient.lerp(momentum, _MOMENTUM).flatten(1))
-            kernel.mul_(1 - rate * self._decay).sub_(direction.view(kernel.shape), alpha=rate)
+        for kernel, momentum in self._kernels.items():
+            if (gradient := kernel.grad) is not None:
+                momentum.lerp_(gradient, 1 - _MOMENTUM)
+                direction = _orthogonalise(gradient.lerp(momentum, _MOMENTUM).flatten(1))
+                kernel.mul_(1 - rate * self._manner.weight_decay)
+                kernel.sub_(direction.view(kernel.shape), alpha=rate)
 
-
-def _gradient(parameter: Tensor) -> Tensor:
-    assert parameter.grad is not None
-    return parameter.grad
+    def _step_others(self, rate: float) -> None:
+        rows = [(p, p.grad, *moments) for p, moments in self._moments.items() if p.grad is not None]
+        if not rows:
+            return
+        weights, gradients, means, squares, counts = map(list, zip(*rows, strict=True))
+        adamw(
+            weights,
+            gradients,
+            means,
+            squares,
+            [],
+            counts,
+            fused=True,
+            amsgrad=False,
+            beta1=_MOMENTUM,
+            beta2=0.99,
+            lr=rate,
+            weight_decay=self._manner.weight_decay,
+            eps=1e-8,
+            maximize=False,
+        )
 
 
 def _orthogonalise(matrix: Tensor) -> Tensor:

@@ -1,0 +1,42 @@
+"""What the training loop needs of a network, be it built in or the user's own."""
+
+import abc
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from siftline_common.schema import Array, Layout
+
+
+@dataclass(frozen=True)
+class Manner:
+    """How a network is best trained. Rates are multiples of `training.learning_rate`."""
+
+    rate: float = 1
+    warm_rate: float = 1  # when it goes on from earlier weights
+    weight_decay: float = 0.05
+    muon: bool = True  # for convolution kernels
+    clip: float | None = None  # the longest gradient
+    bfloat16: bool = True
+    augment: bool = True
+    refit_norms: bool = True  # measure batch norm again at the end
+
+
+class Trainable(nn.Module, abc.ABC):
+    def __init__(self, layout: Layout, classes: int, manner: Manner) -> None:
+        super().__init__()
+        self.layout = layout
+        self.classes = classes
+        self.manner = manner
+
+    @abc.abstractmethod
+    def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Prepared samples, or float copies of them, to logits and an embedding."""
+
+    @abc.abstractmethod
+    def calibrate(self, inputs: Array) -> None:
+        """Measure whatever it standardises its inputs by."""
+
+    @abc.abstractmethod
+    def inherit(self, state: dict[str, Tensor]) -> bool:
+        """Take an earlier network's weights, if it differs only by having fewer classes."""
