@@ -2,5 +2,6 @@
 
 import os
 
-# onnxruntime reads this when it is imported, and every other Siftline package imports this first.
+# Libraries read these when they are imported, and every other Siftline package imports this first.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")

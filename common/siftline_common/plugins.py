@@ -1,5 +1,6 @@
 """Loading a user's own code. The name must come from local settings, never from the network."""
 
+import functools
 import importlib
 import importlib.util
 import sys
@@ -11,11 +12,12 @@ from siftline_common.errors import InputError
 
 
 def load_object(name: str) -> Any:
-    """The object that `module:object` or `file.py:object` names."""
+    """The object that `module:object`, `folder/module:object` or `file.py:object` names."""
     source, _, attribute = name.rpartition(":")
+    if source.endswith(".py") and not Path(source).is_file():
+        raise InputError(f"cannot load {name}: there is no such file")
     try:
-        module = _run(Path(source)) if source.endswith(".py") else importlib.import_module(source)
-        return getattr(module, attribute)
+        return functools.reduce(getattr, attribute.split("."), _module(Path(source)))
     except Exception as error:  # importing runs the user's code, which may raise anything
         raise InputError(f"cannot load {name}: {type(error).__name__}: {error}") from error
 
@@ -30,7 +32,24 @@ def instance_of(found: Any, name: str) -> Any:
 
 def relative_to(folder: Path, name: str) -> str:
     """`name` as a settings file in `folder` means it."""
-    return str(folder / name) if name.rpartition(":")[0].endswith(".py") else name
+    source, _, attribute = name.rpartition(":")
+    if source.endswith(".py"):
+        return str(folder / Path(name).expanduser())
+    # A command, unlike a script, does not look for modules in the folder that it starts in.
+    if source and (folder / f"{source}.py").is_file():
+        return f"{folder / source}.py:{attribute}"
+    path = folder / source.replace(".", "/")
+    if source and (path.with_name(f"{path.name}.py").is_file() or (path / "__init__.py").is_file()):
+        return str(folder / name)
+    return name
+
+
+def _module(source: Path) -> ModuleType:
+    is_file = source.suffix == ".py"
+    # So that it can import its neighbours. At the end, where they hide nothing that is installed.
+    if (is_file or source.parent != Path()) and str(source.parent.absolute()) not in sys.path:
+        sys.path.append(str(source.parent.absolute()))
+    return _run(source) if is_file else importlib.import_module(source.name)
 
 
 def _run(path: Path) -> ModuleType:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from siftline_central.training.own_data import image_size
 from siftline_common.config import suggest
 from siftline_common.errors import InputError
 from siftline_common.samples.readers import Data, Dataset, class_names, read_data
@@ -43,7 +44,7 @@ def read_scenario_data(scenario: Scenario) -> Data:
         label=label,
         site_column=scenario.site_column or None,
         ignore=scenario.ignore,
-        image_size=scenario.images.size,
+        image_size=image_size(scenario),
     )
     if data.train.sites is not None and (scenario.sites or scenario.skew):
         data.notes.append("the data names its sites, so --sites and --skew do not apply")
