@@ -25,12 +25,12 @@ def table(columns):
 
 
 def network_for(layout, width=4):
-    return Network(Schema(layout, ("a", "b")), recipe(width=width)).eval().requires_grad_(False)
+    return Network(Schema(layout, ("a", "b")), recipe(width=width)).eval()
 
 
 def nudge(network, by=0.02):
     for weights in network.parameters():
-        weights += by * torch.randn_like(weights)
+        weights.data += by * torch.randn_like(weights)
 
 
 def release(layout, weights=None, classes="ab", **settings):

@@ -15,6 +15,7 @@ from siftline_common.release.patch import Patch, Tensor, apply_patch, dictionary
 from siftline_common.schema import Array
 
 _LATTICE_BITS = 24
+_PROBED = 256
 _SHORTEST_RUN = 32  # a row shorter than this does not pay for a scale of its own
 
 
@@ -67,16 +68,25 @@ def _float_tensors(model: bytes) -> Iterator[tuple[str, int, Array]]:
                 yield tensor.name, found + whole.rindex(tensor.raw_data), values
 
 
+@np.errstate(over="ignore")
 def _on_lattice(tensor: Tensor, base: bytes, values: Array) -> tuple[Tensor, Array] | None:
     """The tensor with its step, and the integers, if those give `values` bit for bit."""
     start = tensor.start(base)
     change = values.ravel() - start
     if not np.isfinite(change).all():
         return None
-    exponent = math.frexp(np.abs(change).max())[1] - _LATTICE_BITS
-    units = np.ldexp(change, -exponent).astype(np.int64)
-    if (start + np.ldexp(units, exponent)).astype("<f4").tobytes() != values.tobytes():
-        return None
-    divisor = max(1, int(np.gcd.reduce(units)))
-    twos = (divisor & -divisor).bit_length() - 1
-    return replace(tensor, multiple=divisor >> twos, exponent=exponent + twos), units // divisor
+    # Off the lattice, a base plus a step is rounded to float32, which blurs the change. So the
+    # unit is the coarsest power of two that gives the values back, tried on a few of them first.
+    top = math.frexp(np.abs(change).max())[1]
+    few = np.flatnonzero(change)
+    few = few[:: 1 + len(few) // _PROBED]
+    for exponent in range(top, top - _LATTICE_BITS - 1, -1):
+        for places in (few, slice(None)):
+            units = np.rint(np.ldexp(change[places], -exponent)).astype(np.int64)
+            result = (start[places] + np.ldexp(units, exponent)).astype("<f4")
+            if result.tobytes() != values.ravel()[places].tobytes():
+                break
+        else:
+            divisor = max(1, int(np.gcd.reduce(units)))
+            return replace(tensor, multiple=divisor, exponent=exponent), units // divisor
+    return None
