@@ -25,6 +25,17 @@ class Images(msgspec.Struct, frozen=True, tag="images"):
     dtype: ClassVar[type[np.generic]] = np.uint8
 
 
+class Clips(msgspec.Struct, frozen=True, tag="clips"):
+    """T frames of pixels from 0 to 255, T×H×W×C."""
+
+    shape: tuple[int, ...]
+    dtype: ClassVar[type[np.generic]] = np.uint8
+
+    @property
+    def frame(self) -> Images:
+        return Images(self.shape[1:])
+
+
 class Sequences(msgspec.Struct, frozen=True, tag="sequences"):
     """T steps of C channels. NaN is a missing value."""
 
@@ -54,7 +65,7 @@ class Table(msgspec.Struct, frozen=True, tag="table"):
         return (len(self.columns),)
 
 
-Layout = Images | Sequences | Table
+Layout = Images | Clips | Sequences | Table
 
 
 class Schema(msgspec.Struct, frozen=True):

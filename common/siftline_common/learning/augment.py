@@ -6,7 +6,7 @@ import torch
 from torch import Generator, Tensor
 from torch.nn import functional
 
-from siftline_common.schema import Images, Layout, Sequences, Table
+from siftline_common.schema import Clips, Images, Layout, Sequences, Table
 
 _SHIFT = 0.06  # of each side
 _TURN_RADIANS = math.radians(10)
@@ -20,6 +20,9 @@ def augment(batch: Tensor, layout: Layout, generator: Generator, *, flips: bool)
     match layout:
         case Images():
             return _warp(batch, generator, flips)
+        case Clips():
+            # As channels of one image, all frames get the same warp, which adds no motion.
+            return _warp(batch.movedim(1, 3), generator, flips).movedim(3, 1)
         case Sequences():
             return _blank(_amplify(batch, generator), generator)
         case Table():

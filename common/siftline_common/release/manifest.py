@@ -11,7 +11,7 @@ import numpy as np
 
 from siftline_common.errors import ReleaseError
 from siftline_common.metric import Metric
-from siftline_common.schema import Array, Images, Layout, Schema
+from siftline_common.schema import Array, Clips, Images, Layout, Schema
 from siftline_common.summaries.views import Views
 
 FORMAT = 1
@@ -68,7 +68,7 @@ def known_input(layout: Layout) -> Array:
     """A batch of one made-up sample, the same on every machine. It reveals nobody's data."""
     noise = hashlib.shake_128(b"siftline").digest(int(np.prod(layout.shape)))
     values = np.frombuffer(noise, np.uint8).reshape(1, *layout.shape)
-    return values if isinstance(layout, Images) else (values % 2).astype(layout.dtype)
+    return values if isinstance(layout, Images | Clips) else (values % 2).astype(layout.dtype)
 
 
 def fingerprint(probabilities: Array, embedding: Array) -> tuple[float, ...]:

@@ -10,10 +10,11 @@ import numpy as np
 
 from siftline_common.errors import InputError
 from siftline_common.samples.cells import finite_float32
+from siftline_common.samples.clips import prepare_clip
 from siftline_common.samples.images import prepare_image
 from siftline_common.samples.labels import label_text
 from siftline_common.samples.rows import RowCoder
-from siftline_common.schema import Array, Images, Layout, Sequences, Table
+from siftline_common.schema import Array, Clips, Images, Layout, Sequences, Table
 
 __all__ = ["label_text", "prepare", "prepare_batch"]
 
@@ -35,6 +36,8 @@ def prepare(layout: Layout, sample: object) -> Array:
         return _copy(layout, sample[None])
     if isinstance(layout, Images):
         return prepare_image(sample, layout.shape)[None]
+    if isinstance(layout, Clips):
+        return prepare_clip(sample, layout.shape)[None]
     if isinstance(layout, Table):
         return _coder(layout).code([sample])
     return _sequence(layout, sample)[None]
@@ -50,7 +53,7 @@ def prepare_batch(layout: Layout, samples: Iterable[object]) -> Array:
         if batch.shape[1:] == layout.shape:
             if batch.dtype == layout.dtype:
                 return _copy(layout, batch)
-            if not isinstance(layout, Images) and batch.dtype.kind in "biuf":
+            if layout.dtype is np.float32 and batch.dtype.kind in "biuf":
                 return _copy(layout, finite_float32(batch))
         elif _is_one_sample(layout, batch):
             raise InputError(
@@ -71,7 +74,7 @@ def prepare_batch(layout: Layout, samples: Iterable[object]) -> Array:
 
 def _copy(layout: Layout, batch: Array) -> Array:
     batch = batch.copy()
-    if type(layout) is not Images:
+    if layout.dtype is np.float32:
         if np.count_nonzero(np.isinf(batch)):  # Three times as fast as any() on a short row.
             batch[np.isinf(batch)] = np.nan
         if type(layout) is Table:
