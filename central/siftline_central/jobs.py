@@ -25,6 +25,8 @@ class TrainJob(msgspec.Struct, frozen=True):
     left_out: tuple[Span, ...] = ()
     lopsided: tuple[int, ...] = ()  # sites whose labels favour some answers
     sites: int = 0  # that have seen traffic
+    site_weights: tuple[tuple[int, float], ...] = ()
+    classes: tuple[str, ...] = ()  # for a first release: those that its model has already
 
 
 def plan_job(

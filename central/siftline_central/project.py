@@ -43,7 +43,7 @@ def check_vacant(folder: Path) -> None:
 def create_project(folder: Path, data: Dataset, settings: ProjectSettings, wall: float) -> Release:
     """Store `data`, and train the first release. A failure leaves no project behind."""
     from siftline_central.training.job import run_job  # loads torch
-    from siftline_central.training.material import hold_out
+    from siftline_central.training.portions import hold_out
 
     classes = class_names(data.labels)
     settings.metric.check(classes)

@@ -6,7 +6,7 @@ import torch
 
 from siftline_central.store.commands import LabelSamples, Pin, Retrain, Rollback, Unpin
 from siftline_central.training import retrain
-from siftline_central.training.material import evenly
+from siftline_central.training.portions import evenly
 from siftline_common.errors import ReleaseError
 from siftline_common.protocol.reports import ONLY_RIVAL, Duel
 from siftline_common.release.scoring import score

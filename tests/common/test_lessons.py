@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
+from siftline_common.learning.course import Course
 from siftline_common.learning.lessons import Lessons
-from siftline_common.learning.networks import Network
-from siftline_common.schema import Column, Images, Schema, Table
-from tests.recipes import recipe
+from siftline_common.learning.settings import TrainingSettings
+from siftline_common.schema import Column, Images, Table
 
 IMAGES, TABLE = Images((4, 4)), Table((Column("x"),))
 CLASSES = 5
@@ -15,14 +15,14 @@ TRUTH = np.arange(400) % 4  # the network never predicts the last class
 
 
 def lessons_for(targets, layout=IMAGES):
-    network = Network(Schema(layout, tuple("abcde")), recipe(width=1))
+    lessons = Lessons(layout, CLASSES, TrainingSettings(), seed=0)
     inputs = np.zeros((len(targets), *layout.shape), layout.dtype)
-    return Lessons(network, inputs, targets, warm=True, seed=0)
+    return lessons, lessons.batches(Course.whole(inputs, targets), 50)
 
 
 def shown(targets, layout=IMAGES):
-    batches = islice(lessons_for(targets, layout).batches(50), 400)
-    return np.bincount(np.concatenate(list(batches)))
+    batches = islice(lessons_for(targets, layout)[1], 400)
+    return np.bincount(np.concatenate([batch.keys for batch in batches]))
 
 
 def test_even_classes_are_shown_in_whole_passes():
@@ -36,12 +36,13 @@ def test_a_rare_class_is_repeated_by_the_root_of_its_shortfall():
 
 def taught(labels, layout=IMAGES, logit=5):
     """The class that each sample is pulled towards, by a network that predicts `TRUTH`."""
-    lessons, random = lessons_for(labels, layout), np.random.default_rng(0)
+    (lessons, batches), random = lessons_for(labels, layout), np.random.default_rng(0)
     pulled = np.empty(len(labels), np.int64)
-    for chosen in islice(lessons.batches(50), 200):
+    for batch in islice(batches, 200):
+        chosen = batch.keys
         sureness = random.uniform(logit, logit + 0.1, (50, 1))
         logits = torch.tensor(sureness * np.eye(CLASSES)[TRUTH[chosen]], dtype=torch.float32)
-        lessons.loss(logits.requires_grad_(), chosen, 0.5).backward()
+        lessons.loss(logits.requires_grad_(), batch).backward()
         # The gradient of the mean cross-entropy is (p - target) / N.
         pulled[chosen] = (logits.softmax(dim=1) - 50 * logits.grad).argmax(dim=1).numpy()
     return pulled

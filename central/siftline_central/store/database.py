@@ -19,8 +19,8 @@ FILE = "coordinator.db"
 _FORMAT = 1
 _TABLES = f"""
 CREATE TABLE project (
-    identity BLOB NOT NULL, labels_taken INTEGER NOT NULL DEFAULT 0, training INTEGER,
-    rollout BLOB);
+    identity BLOB NOT NULL, labels_taken INTEGER NOT NULL DEFAULT 0,
+    labelled INTEGER NOT NULL DEFAULT 0, training INTEGER, rollout BLOB);
 
 CREATE TABLE sites (number INTEGER PRIMARY KEY, record BLOB NOT NULL);
 CREATE TABLE pieces (
@@ -38,8 +38,11 @@ CREATE TABLE samples (
     audit_level INTEGER, label TEXT, label_revision INTEGER NOT NULL DEFAULT 0,
     centre_serial INTEGER, raw BLOB NOT NULL, UNIQUE (site, id));
 CREATE INDEX samples_centre ON samples (centre_serial) WHERE centre_serial IS NOT NULL;
-CREATE INDEX samples_audit ON samples (position) WHERE audit_level IS NOT NULL;
-CREATE INDEX samples_label ON samples (label, audit_level);
+CREATE INDEX samples_audit ON samples (position, site) WHERE audit_level IS NOT NULL;
+CREATE INDEX samples_label ON samples (label) WHERE label IS NOT NULL;
+CREATE TRIGGER samples_labelled AFTER UPDATE OF label ON samples BEGIN
+    UPDATE project SET labelled = labelled + (new.label IS NOT NULL) - (old.label IS NOT NULL);
+END;
 
 {history.TABLES}
 CREATE TABLE jobs (number INTEGER PRIMARY KEY, record BLOB NOT NULL);

@@ -3,8 +3,9 @@
 import numpy as np
 
 from siftline_central.store.records import Evidence
-from siftline_central.store.samples import INITIAL
-from siftline_central.training.material import Material, Part, evenly
+from siftline_central.store.samples import INITIAL, Index
+from siftline_central.training.material import Material
+from siftline_central.training.portions import evenly
 from siftline_common.protocol.reports import Duel
 from siftline_common.release.runtime import Model
 from siftline_common.release.scoring import choices, duel
@@ -20,10 +21,12 @@ def measure(
     measured, taught = material.measured, material.taught
     taught = taught.take(evenly(taught.targets, _TAUGHT_SAMPLES, rng))
     served, answers = choices(serving, measured.inputs), choices(model, measured.inputs)
-    index = measured.index
+    index, classes = measured.index, np.array(material.classes, object)
 
     def on(rows: Array) -> Duel:
-        return duel(serving, served[rows], model, answers[rows], index.labels[rows].tolist())
+        return duel(
+            serving, served[rows], model, answers[rows], classes[measured.targets[rows]].tolist()
+        )
 
     fresh = index.releases == serving.number
     evidence = Evidence(
@@ -35,16 +38,16 @@ def measure(
             choices(serving, taught.inputs),
             model,
             choices(model, taught.inputs),
-            taught.index.labels.tolist(),
+            classes[taught.targets].tolist(),
         ),
         canary=Duel(serving.number, model.number),
     )
-    return _score(model, measured, answers), evidence
+    metric, weights = model.conduct.metric, sample_weights(index)
+    return metric.measure(material.classes, measured.targets, answers, weights), evidence
 
 
-def _score(model: Model, measured: Part, answers: Array) -> float | None:
+def sample_weights(index: Index) -> Array:
     """An audit sample weighs as many as it stands for, and a held-out one as an average audit."""
-    metric, classes = model.conduct.metric, model.schema.classes
-    weights, audits = 2.0**measured.index.audit_levels, measured.index.sites != INITIAL
+    weights, audits = 2.0**index.audit_levels, index.sites != INITIAL
     weights[~audits] = weights[audits].mean() if audits.any() else 1
-    return metric.measure(classes, measured.targets, answers, weights)
+    return np.asarray(weights)

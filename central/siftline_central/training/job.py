@@ -16,7 +16,6 @@ from siftline_central.training.material import Part, gather
 from siftline_central.training.packages import make_packages
 from siftline_central.training.thresholds import find_offsets
 from siftline_common.errors import ReleaseError
-from siftline_common.learning.course import Course
 from siftline_common.protocol.messages import Offer
 from siftline_common.release.manifest import Conduct
 from siftline_common.schema import Schema
@@ -42,7 +41,7 @@ def run_job(store: Store, job: TrainJob) -> Trained:
     loader = learner_for(job.recipe, store.folder)
     serving = loader.load(served) if base else None
     rng = np.random.default_rng([job.seed, job.number])
-    known = history.newest().classes if base else ()
+    known = history.newest().classes if base else job.classes
     material = gather(store.samples, layout, job, known, serving, rng)
 
     taught, schema = material.taught, Schema(layout, material.classes)
@@ -52,11 +51,11 @@ def run_job(store: Store, job: TrainJob) -> Trained:
     flips = _flips(job, base, taught, schema, seed)
     concept = base.concept if base else Concept()
     if material.changed_at > concept.known_at:
-        concept = Concept(job.number, int(taught.index.positions[-1]))
+        concept = Concept(job.number, material.last_position)
     views = serving.conduct.views if serving else fit_views(layout, taught.inputs)
     recipe = replace(job.recipe, training=replace(job.recipe.training, flips=flips.used))
     learnt = learner_for(recipe, store.folder).learn(
-        Course.whole(taught.inputs, taught.targets),
+        material.course,
         schema,
         seed=seed,
         weights=history.weights(base.number) if base else None,
@@ -84,7 +83,7 @@ def run_job(store: Store, job: TrainJob) -> Trained:
         fidelity=fidelity,
         flips=flips,
         concept=concept,
-        training_samples=len(taught.targets),
+        training_samples=material.course.stored,
         outdated_samples=material.outdated,
         labels_taken=labels_taken,
         train_seconds=time.perf_counter() - began,
@@ -99,6 +98,8 @@ def _flips(job: TrainJob, base: Release | None, taught: Part, schema: Schema, se
     """The test costs a short training, so it waits for the store to double or a class to come."""
     if job.recipe.training.flips != "auto":
         return Flips(job.recipe.training.flips)
+    if not job.recipe.model.built_in:
+        return Flips(False)
     counts = np.bincount(taught.targets, minlength=len(schema.classes))
     classes = int((counts >= _FEW).sum())
     last = base.flips if base else Flips(False)

@@ -10,11 +10,11 @@ from torch import Tensor
 from siftline_central.training.export import export
 from siftline_common.errors import InputError, SiftlineError
 from siftline_common.learning.course import Course, Watcher
-from siftline_common.learning.fit import fit, practice_batch, probabilities, repeatable
+from siftline_common.learning.fit import fit, practice_batch, repeatable
 from siftline_common.learning.lattice import rounded
 from siftline_common.learning.networks import Network
 from siftline_common.learning.settings import Recipe, TrainingSettings
-from siftline_common.learning.trainable import Trainable
+from siftline_common.learning.trainable import Trainable, probabilities
 from siftline_common.release.manifest import PLAIN, Conduct
 from siftline_common.release.runtime import Model
 from siftline_common.schema import Array, Schema

@@ -3,7 +3,8 @@
 import numpy as np
 
 from siftline_central.store.samples import INITIAL
-from siftline_central.training.material import Material, Part, evenly
+from siftline_central.training.material import Material, Part
+from siftline_central.training.portions import evenly
 from siftline_common.metric import Metric
 from siftline_common.release.runtime import Model
 from siftline_common.schema import Array

@@ -6,12 +6,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from siftline_common.learning.settings import SynopsisSettings
+from siftline_common.learning.synopses import load_drawer
 from siftline_common.schema import Array
+from siftline_common.summaries.reservoirs import Arrivals
 
 
 @dataclass(frozen=True)
 class Synopsis:
-    """Prepared samples in order of arrival. A sample has the same key in every synopsis."""
+    """Prepared samples in order of arrival.
+
+    A sample has the same key in every synopsis, and keys count up."""
 
     inputs: Array
     targets: Array  # int64 positions among the classes
@@ -46,9 +50,13 @@ class Course:
         """From samples in memory, as a retrain draws from the store."""
         if len(pool) <= settings.size:
             return cls(pool, len(pool))
-        rng = np.random.default_rng(seed)
-        rows = np.sort(rng.choice(len(pool), settings.size, replace=False))
-        return cls(pool.take(rows), len(pool))
+        rng, drawer = np.random.default_rng(seed), load_drawer(settings)
+        arrivals = Arrivals(pool.keys, pool.targets, np.ones(len(pool)))
+
+        def draw() -> Synopsis:
+            return pool.take(drawer(arrivals, settings.size, rng))
+
+        return cls(draw(), len(pool), draw if settings.fresh else None)
 
     def mapped(self, change: Callable[[Array], Array]) -> "Course":
         """With `change` applied to the inputs of every synopsis."""
@@ -78,6 +86,6 @@ class Progress:
     probabilities: Callable[[Array], Array]  # of prepared samples, by the weights as they are
 
 
-# It hears of each tenth of a training and of each epoch, and may end it by raising. The time that
-# it takes is not counted.
+# It hears of each tenth of a training and of each long epoch, and may end it by raising. The time
+# that it takes is not counted.
 Watcher = Callable[[Progress], None]

@@ -1,5 +1,6 @@
 """The training loop. A first release, every retrain and every trial follow the same recipe."""
 
+import functools
 import math
 import time
 from collections.abc import Iterator
@@ -16,9 +17,10 @@ from siftline_common.learning.course import Course, Progress, Watcher
 from siftline_common.learning.devices import choose_device, has_bfloat16
 from siftline_common.learning.lessons import Lessons
 from siftline_common.learning.optimiser import Optimiser
+from siftline_common.learning.pace import Converging, Pace, Planned
 from siftline_common.learning.settings import TrainingSettings
-from siftline_common.learning.trainable import Trainable
-from siftline_common.schema import Array, Layout, Table, sample_bytes
+from siftline_common.learning.trainable import Trainable, probabilities
+from siftline_common.schema import Array, Layout, Table
 
 _FEWEST_STEPS = 100
 _AUTO_STEPS = 450, 4000
@@ -26,10 +28,10 @@ _STEPS_PER_MISTAKE = 0.5
 _TABLE_STEPS = 500
 _PROBE_BATCHES = 8
 _BATCH_VALUES = 4_000_000  # a step holds several float copies of its batch
-_PAGE_BYTES = 250_000
 _NORM_BATCHES = 20
 _PRACTICE_SAMPLES = 1024
-_WARM_UP = 0.1  # of the steps
+_LARGE_STORE = 50_000  # more samples than this bring no more steps, and need less weight decay
+_REPORTS = 10
 
 
 def fit(
@@ -42,75 +44,79 @@ def fit(
     watcher: Watcher | None = None,
 ) -> None:
     """Train `network`, and leave it on the CPU in eval mode."""
-    began = time.perf_counter()
-    layout, manner, first = network.layout, network.manner, course.first
-    inputs, targets = first.inputs, first.targets
-    size = batch_size(layout, settings)
-    by_epochs = math.ceil(settings.epochs * len(inputs) / size)
-    most = settings.steps
-    if isinstance(most, str):
-        most = _auto_steps(network, inputs, targets, size, warm)
-    steps = min(most, max(_FEWEST_STEPS, by_epochs))
-    rate = settings.learning_rate * (manner.warm_rate if warm else manner.rate)
+    clock, layout, manner = _Clock(), network.layout, network.manner
+    size, device = batch_size(layout, settings), choose_device(settings.device)
+    epoch_steps = math.ceil(len(course.first) / size)
+    steps = _planned_steps(network.to(device), course, settings, warm)
+    peak = settings.learning_rate * (manner.warm_rate if warm else manner.rate)
     flips = settings.flips is True  # "auto" is for the caller to decide
     generator = torch.Generator().manual_seed(seed)
-    bfloat16 = manner.bfloat16 and has_bfloat16(choose_device("cpu"))
+    bfloat16 = manner.bfloat16 and has_bfloat16(device)
 
-    lessons = Lessons(network, inputs, targets, warm=warm, seed=seed)
-    network.calibrate(inputs)
-    for weights in network.train().parameters():
+    network.cpu().calibrate(course.first.inputs)
+    for weights in network.to(device).train().parameters():
         if weights.dim() == 4:
             weights.data = weights.data.to(memory_format=torch.channels_last)
-    optimiser = Optimiser(network)
-    batches = lessons.batches(size)
-    for step, chosen in enumerate(islice(batches, steps)):
-        batch = torch.from_numpy(inputs[chosen])
-        if manner.augment:
-            batch = augment(batch, layout, generator, flips=flips)
-        with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
-            logits, _ = network(batch)
-        progress = (step + 0.5) / steps
-        loss = lessons.loss(logits.float(), chosen, progress)
-        loss.backward()
-        optimiser.step(rate * _schedule(progress))
-        if watcher and 10 * (step + 1) // steps > 10 * step // steps:
-            paused = time.perf_counter()
-            watcher(
-                Progress(
-                    (step + 1) / steps,
-                    step + 1,
-                    (step + 1) * size / len(inputs),
-                    paused - began,
-                    loss.item(),
-                    float(np.mean(logits.argmax(dim=1).numpy() == targets[chosen])),
-                    lambda samples: probabilities(network, samples),
+    optimiser = Optimiser(network, manner.weight_decay * min(1, _LARGE_STORE / course.stored))
+    pace: Pace = Planned(network, steps, settings.time_limit_s)
+    if settings.steps == "converge" and course.check:
+        pace = Converging(network, course.check, epoch_steps, settings.time_limit_s)
+    lessons = Lessons(layout, network.classes, settings, seed)
+    batches = lessons.batches(course, size)
+
+    def report() -> None:
+        if watcher:
+            loss, accuracy = lessons.take_figures()
+            figures = step, step * size / len(course.first), clock.seconds, loss, accuracy
+            with clock.paused():
+                watcher(
+                    Progress(pace.done, *figures, functools.partial(probabilities, pace.result))
                 )
-            )
             network.train()
-            began += time.perf_counter() - paused
+
+    step, reports, rate = 0, 0, pace.rate(0, 0)
+    while rate:
+        batch = next(batches)
+        inputs = torch.from_numpy(batch.inputs)
+        if manner.augment:
+            inputs = augment(inputs, layout, generator, flips=flips)
+        with torch.autocast(device.type, torch.bfloat16, enabled=bfloat16):
+            logits, _ = network(inputs.to(device))
+        lessons.loss(logits.float(), batch).backward()
+        optimiser.step(peak * rate)
+        step += 1
+        rate = pace.rate(step, clock.seconds)
+        long_epoch = step % epoch_steps == 0 and epoch_steps >= _FEWEST_STEPS
+        if long_epoch or int(_REPORTS * pace.done) > reports:
+            reports = int(_REPORTS * pace.done)
+            report()
+
+    if pace.result is not network:
+        network.load_state_dict(pace.result.state_dict())
     if manner.refit_norms:
         # Batch norm has seen only augmented samples, and its averages lag behind the weights.
-        plain = (torch.from_numpy(inputs[chosen]) for chosen in batches)
-        update_bn(islice(plain, min(steps, _NORM_BATCHES)), network)
-    network.eval()
+        plain = (torch.from_numpy(batch.inputs) for batch in batches)
+        update_bn(islice(plain, min(step, _NORM_BATCHES)), network, device)
+    network.cpu().eval()
+
+
+class _Clock:
+    def __init__(self) -> None:
+        self._began = time.perf_counter()
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self._began
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        seconds = self.seconds
+        yield
+        self._began = time.perf_counter() - seconds
 
 
 def batch_size(layout: Layout, settings: TrainingSettings) -> int:
     return min(settings.batch_size, max(4, _BATCH_VALUES // math.prod(layout.shape)))
-
-
-def probabilities(network: Trainable, inputs: Array) -> Array:
-    """N×classes. It leaves `network` in eval mode."""
-    device, page = (
-        next(network.parameters()).device,
-        1 + _PAGE_BYTES // sample_bytes(network.layout),
-    )
-    with torch.no_grad():
-        logits = [
-            network.eval()(torch.from_numpy(inputs[start : start + page].copy()).to(device))[0]
-            for start in range(0, len(inputs), page)
-        ]
-    return torch.cat(logits).softmax(dim=1).cpu().numpy()
 
 
 @contextmanager
@@ -140,16 +146,23 @@ def practice_batch(
     return augment(batch, layout, generator, flips=settings.flips is True)
 
 
-def _auto_steps(network: Trainable, inputs: Array, targets: Array, size: int, warm: bool) -> int:
+def _planned_steps(
+    network: Trainable, course: Course, settings: TrainingSettings, warm: bool
+) -> int:
+    size, most = batch_size(network.layout, settings), settings.steps
+    if isinstance(most, str):
+        most = _auto_steps(network, course, size, warm)
+    return min(most, max(_FEWEST_STEPS, math.ceil(settings.epochs * len(course.first) / size)))
+
+
+def _auto_steps(network: Trainable, course: Course, size: int, warm: bool) -> int:
     """More steps where more samples are still answered wrongly, so a large easy set stays quick."""
     if isinstance(network.layout, Table):
         return _TABLE_STEPS  # its mistakes are mostly drift or chance, which no steps would mend
-    mistakes = float(len(inputs))
+    mistakes = float(min(course.stored, _LARGE_STORE) if course.draw else len(course.first))
     if warm:
-        probe = np.linspace(0, len(inputs) - 1, _PROBE_BATCHES * size).astype(int)
-        mistakes *= np.mean(probabilities(network, inputs[probe]).argmax(axis=1) != targets[probe])
+        probe = course.first.take(
+            np.linspace(0, len(course.first) - 1, _PROBE_BATCHES * size).astype(int)
+        )
+        mistakes *= np.mean(probabilities(network, probe.inputs).argmax(axis=1) != probe.targets)
     return int(np.clip(_STEPS_PER_MISTAKE * mistakes, *_AUTO_STEPS))
-
-
-def _schedule(progress: float) -> float:
-    return min(progress / _WARM_UP, (1 - progress) / (1 - _WARM_UP))

@@ -1,71 +1,89 @@
 """Which samples a step trains on, and what it should learn from their labels."""
 
+import math
 from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from siftline_common.learning.trainable import Trainable
-from siftline_common.schema import Array, Table
+from siftline_common.learning.course import Course, Synopsis
+from siftline_common.learning.settings import TrainingSettings
+from siftline_common.schema import Array, Layout, Table
 
 _LABEL_SMOOTHING = 0.05
 _RARE = 0.5  # of an even share
 _STRAY = 0.1  # of an even share; a class made of typos says nothing of how often labels slip
 _BELIEF_KEPT = 0.7  # at each visit to a sample
 _COUNTS_KEPT = 0.99  # at each step
+_REMEMBERED, _REMEMBERED_BELIEFS = 2**17, 2**24  # samples, and samples × classes
+_TABLE_RECENCY = 0.5
 _SURE = 0.5  # the part of a batch on which wrong labels are counted
 _CONVINCED = 0.6, 0.8  # the median belief at which the network has no say, and all of it
 
 
 class Lessons:
-    """Made before the first step. If `warm`, `network` still holds the last release's weights."""
-
-    def __init__(
-        self, network: Trainable, inputs: Array, targets: Array, *, warm: bool, seed: int
-    ) -> None:
-        self._is_table = isinstance(network.layout, Table)
-        self._targets = targets
-        self._seed = seed
+    def __init__(self, layout: Layout, classes: int, settings: TrainingSettings, seed: int) -> None:
+        is_table = isinstance(layout, Table)
+        self._random = np.random.default_rng(seed)
+        # Tables are in time order and drift, so part of each batch leans to the newest rows. Other
+        # data often starts sorted by class, where leaning would skew the model.
+        self._recency = (
+            _TABLE_RECENCY * is_table if settings.recency == "auto" else settings.recency
+        )
         # A table's network is held too tightly to memorise a wrong label. And rows drift, so there
         # a label that contradicts the last release is often the very thing to learn.
-        self._doubts = None if self._is_table else _Doubts(targets, network.classes)
+        self._doubts = None if is_table else _Doubts(classes)
+        self._figures = np.zeros(3)  # batches, and the sums of their losses and accuracies
 
-    def batches(self, size: int) -> Iterator[Array]:
-        """Positions of samples without end, from one shuffled pass after another."""
-        random, count = np.random.default_rng(self._seed), len(self._targets)
-        # Tables are in time order and drift, so half of each batch leans to the newest rows. Other
-        # data often starts sorted by class, where leaning would skew the model.
-        recent = size // 2 if self._is_table else 0
-        repeats = self._repeats()
-        order = np.empty(0, np.int64)
+    def batches(self, course: Course, size: int) -> Iterator[Synopsis]:
+        """Without end."""
+        synopsis = course.first
+        while course.draw:
+            yield from islice(self._passes(synopsis, size), math.ceil(len(synopsis) / size))
+            synopsis = course.draw()
+        yield from self._passes(synopsis, size)
+
+    def loss(self, logits: Tensor, batch: Synopsis) -> Tensor:
+        targets, answered = batch.targets, logits.detach().cpu()
+        if self._doubts:
+            targets = self._doubts.likely_classes(batch, answered.softmax(dim=1).numpy())
+        loss = functional.cross_entropy(
+            logits, torch.from_numpy(targets).to(logits.device), label_smoothing=_LABEL_SMOOTHING
+        )
+        right = np.count_nonzero(answered.numpy().argmax(axis=1) == batch.targets)
+        self._figures += 1, loss.item(), right / len(batch)
+        return loss
+
+    def take_figures(self) -> tuple[float, float]:
+        """The mean loss and accuracy of the batches since the last call."""
+        (count, loss, accuracy), self._figures = self._figures.tolist(), np.zeros(3)
+        return loss / count, accuracy / count
+
+    def _passes(self, synopsis: Synopsis, size: int) -> Iterator[Synopsis]:
+        """One shuffled pass after another."""
+        random, count, recent = self._random, len(synopsis), int(self._recency * size)
+        repeats, order = _repeats(synopsis.targets), np.empty(0, np.int64)
         while True:
             while len(order) < size:
                 times = (repeats + random.random(count)).astype(np.int64)
                 order = np.concatenate([order, random.permutation(np.arange(count).repeat(times))])
             ages = (count * random.random(recent) ** 2).astype(np.int64)
-            yield np.concatenate([order[: size - recent], count - 1 - ages])
+            yield synopsis.take(np.concatenate([order[: size - recent], count - 1 - ages]))
             order = order[size - recent :]
 
-    def loss(self, logits: Tensor, chosen: Array, progress: float) -> Tensor:
-        """`progress` runs from 0 to 1 over the steps."""
-        targets = self._targets[chosen]
-        if self._doubts:
-            targets = self._doubts.likely_classes(chosen, logits.detach().softmax(dim=1).numpy())
-        return functional.cross_entropy(
-            logits, torch.from_numpy(targets), label_smoothing=_LABEL_SMOOTHING
-        )
 
-    def _repeats(self) -> Array:
-        """How often a pass shows each sample, on average.
+def _repeats(targets: Array) -> Array:
+    """How often a pass shows each sample, on average.
 
-        A rare class is lifted by the square root of its shortfall: enough for it to be learnt,
-        without teaching that it is common.
-        """
-        counts = np.bincount(self._targets)
-        enough = _RARE * counts[counts > 0].mean()
-        return np.asarray(np.sqrt(np.maximum(enough / counts[self._targets], 1)))
+    A rare class is lifted by the square root of its shortfall: enough for it to be learnt, without
+    teaching that it is common.
+    """
+    counts = np.bincount(targets)
+    enough = _RARE * counts[counts > 0].mean()
+    return np.asarray(np.sqrt(np.maximum(enough / counts[targets], 1)))
 
 
 class _Doubts:
@@ -76,18 +94,21 @@ class _Doubts:
     than that, or is seldom predicted, marks something yet to be learnt, and is taken as given.
     """
 
-    def __init__(self, targets: Array, classes: int) -> None:
-        self._targets = targets
-        self._beliefs = np.zeros((len(targets), classes), np.float32)
+    def __init__(self, classes: int) -> None:
+        slots = min(_REMEMBERED, _REMEMBERED_BELIEFS // classes)
+        self._beliefs = np.zeros((slots, classes), np.float32)
+        self._owners = np.zeros(slots, np.int64)  # the key of the sample that has each slot
         # For each label: samples, those predicted, sure answers against it, and chances of that.
         self._counts = np.zeros((4, classes))
 
-    def likely_classes(self, chosen: Array, probabilities: Array) -> Array:
+    def likely_classes(self, batch: Synopsis, probabilities: Array) -> Array:
         """N×classes: the chance that each is the true one."""
         # One odd augmentation can hide a sample's class, but a wrong label is wrong every time.
-        beliefs = self._beliefs[chosen] = _BELIEF_KEPT * self._beliefs[chosen] + probabilities
+        slots, labels = batch.keys % len(self._owners), batch.targets
+        earlier = self._beliefs[slots] * (self._owners[slots] == batch.keys)[:, None]
+        beliefs = self._beliefs[slots] = _BELIEF_KEPT * earlier + probabilities
+        self._owners[slots] = batch.keys
         beliefs = beliefs / beliefs.sum(axis=1, keepdims=True)
-        labels = self._targets[chosen]
         slip, suspect = self._measure(beliefs, labels)
         classes = beliefs.shape[1]
         given = (labels[:, None] == np.arange(classes)).astype(np.float32)

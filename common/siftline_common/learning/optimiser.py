@@ -19,7 +19,8 @@ class Optimiser:
     importing the compiler.
     """
 
-    def __init__(self, network: Trainable) -> None:
+    def __init__(self, network: Trainable, weight_decay: float) -> None:
+        self._decay = weight_decay
         self._manner = manner = network.manner
         self._weights = weights = [p for p in network.parameters() if p.requires_grad]
         self._kernels = {p: torch.zeros_like(p) for p in weights if manner.muon and p.dim() > 2}
@@ -44,7 +45,7 @@ class Optimiser:
             if (gradient := kernel.grad) is not None:
                 momentum.lerp_(gradient, 1 - _MOMENTUM)
                 direction = _orthogonalise(gradient.lerp(momentum, _MOMENTUM).flatten(1))
-                kernel.mul_(1 - rate * self._manner.weight_decay)
+                kernel.mul_(1 - rate * self._decay)
                 kernel.sub_(direction.view(kernel.shape), alpha=rate)
 
     def _step_others(self, rate: float) -> None:
@@ -64,7 +65,7 @@ class Optimiser:
             beta1=_MOMENTUM,
             beta2=0.99,
             lr=rate,
-            weight_decay=self._manner.weight_decay,
+            weight_decay=self._decay,
             eps=1e-8,
             maximize=False,
         )

@@ -3,9 +3,12 @@
 import abc
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
-from siftline_common.schema import Array, Layout
+from siftline_common.schema import Array, Layout, sample_bytes
+
+_PAGE_BYTES = 250_000
 
 
 @dataclass(frozen=True)
@@ -40,3 +43,17 @@ class Trainable(nn.Module, abc.ABC):
     @abc.abstractmethod
     def inherit(self, state: dict[str, Tensor]) -> bool:
         """Take an earlier network's weights, if it differs only by having fewer classes."""
+
+
+def probabilities(network: Trainable, inputs: Array) -> Array:
+    """N×classes. It leaves `network` in eval mode."""
+    device, page = (
+        next(network.parameters()).device,
+        1 + _PAGE_BYTES // sample_bytes(network.layout),
+    )
+    with torch.no_grad():
+        logits = [
+            network.eval()(torch.from_numpy(inputs[start : start + page].copy()).to(device))[0]
+            for start in range(0, len(inputs), page)
+        ]
+    return torch.cat(logits).softmax(dim=1).cpu().numpy()
