@@ -41,6 +41,7 @@ def main() -> None:
 @click.option("--budget", metavar="RATE", help="The most that each site sends, such as 5MB/day.")
 @click.option("--burst", metavar="SIZE", help="How much unused budget a site may save up.")
 @click.option("--data-cap", metavar="RATE", help="A metered plan's allowance, such as 500MB/month.")
+@console.model_options
 @console.metric_option
 @console.set_option
 def init(
@@ -53,12 +54,16 @@ def init(
     budget: str | None,
     burst: str | None,
     data_cap: str | None,
+    model: str | None,
+    weights: str | None,
+    classes: str | None,
     metric: str | None,
     pairs: tuple[str, ...],
 ) -> None:
     """Make a project in DIR, and train its first release."""
     from siftline_central import config, project
     from siftline_central.status import describe_release
+    from siftline_central.training.own_data import image_size
     from siftline_common.config import load_settings, parse_overrides
     from siftline_common.release.runtime import Model
     from siftline_common.release.scoring import score
@@ -69,12 +74,15 @@ def init(
         "site.budget": budget,
         "site.burst": burst,
         "site.data_cap": data_cap,
+        "model.name": model,
+        "model.weights": weights,
+        "model.classes": classes,
     }
     overrides = [(key, value) for key, value in named.items() if value is not None]
     overrides += console.metric_overrides(metric)
     settings = load_settings(config.ProjectSettings, None, overrides + parse_overrides(pairs))
     project.check_vacant(folder)
-    size = settings.images.size
+    size = image_size(config.anchored(settings, Path()))
     data = read_data(source, label=label, site_column=site_column, ignore=ignore, image_size=size)
     console.tell_about(data)
     click.echo(f"Training on {len(data.train):,} samples…", err=True)

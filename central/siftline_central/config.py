@@ -3,7 +3,7 @@
 import math
 import re
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -54,11 +54,12 @@ class BrokerSettings(msgspec.Struct, frozen=True):
 
 class ImageSettings(msgspec.Struct, frozen=True):
     size: Annotated[
-        int,
+        Literal["auto"] | Annotated[int, msgspec.Meta(ge=8, le=1024)],
         about(
-            "The side to which `init` scales larger or mixed images. Fixed after.", ge=8, le=1024
+            'The side to which `init` scales larger or mixed images. Fixed after. "auto" is 64, or '
+            "what your own model or a backbone takes."
         ),
-    ] = 64
+    ] = "auto"
 
 
 class RetrainingSettings(msgspec.Struct, frozen=True):
@@ -179,4 +180,6 @@ def anchored(settings: Settings, folder: Path) -> Settings:
         settings,
         retraining=replace(retraining, policy=relative_to(folder, retraining.policy)),
         drift=replace(drift, detector=relative_to(folder, drift.detector)),
+        model=settings.model.anchored(folder),
+        synopsis=replace(settings.synopsis, kind=relative_to(folder, settings.synopsis.kind)),
     )

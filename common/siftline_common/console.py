@@ -75,6 +75,16 @@ metric_option = click.option(
     help="accuracy, balanced, or recall:CLASS@1% for one class's recall at a rate of false alarms."
     "  [default: balanced for skewed data, else accuracy]",
 )
+model_options = options(
+    click.option(
+        "--model",
+        metavar="NAME",
+        help="conv, dense, rnn, lstm or gru; your own as module:factory; or a pretrained backbone: "
+        "a Hugging Face name or folder, or an ONNX file.  [default: dense for tables, else conv]",
+    ),
+    click.option("--weights", metavar="FILE", help="Your own model's trained weights."),
+    click.option("--classes", metavar="FILE", help="Its classes, in the order of its outputs."),
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
 
 

@@ -21,6 +21,14 @@ if TYPE_CHECKING:
 Options = list[tuple[str, Any]]
 OUT = click.Path(file_okay=False, path_type=Path)
 FRACTION = click.FloatRange(0, 1)
+_SETTINGS = {
+    "broker": "broker.url",
+    "policy": "retraining.policy",
+    "model": "model.name",
+    "weights": "model.weights",
+    "classes": "model.classes",
+    "cluster": "tuning.cluster",
+}
 
 
 def scenario_options(*, repeat: bool) -> Callable[[console.Function], console.Function]:
@@ -85,6 +93,7 @@ def scenario_options(*, repeat: bool) -> Callable[[console.Function], console.Fu
             "--label-noise", type=FRACTION, metavar="F", help="The share of wrong labels."
         ),
         click.option("--label-delay", metavar="TIME", help="How late labels come."),
+        console.model_options,
         console.metric_option,
         click.option(
             "--policy",
@@ -189,7 +198,7 @@ def _options(given: dict[str, Any]) -> Options:
     from siftline_common.config import parse_overrides
 
     named = [
-        ({"broker": "broker.url", "policy": "retraining.policy"}.get(key, key), value)
+        (_SETTINGS.get(key, key), value)
         for key, value in given.items()
         if key not in ("pairs", "metric") and value not in (None, ())
     ]

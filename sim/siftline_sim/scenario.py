@@ -193,9 +193,11 @@ def load_scenario(path: Path | None, options: Iterable[tuple[str, Any]]) -> Scen
         own = anchored(written, path.parent)
         defaults.append(("retraining.policy", own.retraining.policy))
         defaults.append(("drift.detector", own.drift.detector))
+        defaults.append(("synopsis.kind", own.synopsis.kind))
+        defaults += [(f"model.{k}", getattr(own.model, k)) for k in ("name", "weights", "classes")]
         if keys.intersection(LIMITS):
             defaults += [(limit, None) for limit in LIMITS]
     scenario = load_settings(Scenario, path, defaults + options)
     if not scenario.data:
         raise InputError("name the data, with --data or in a scenario file")
-    return scenario
+    return anchored(scenario, Path())
