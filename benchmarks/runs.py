@@ -34,6 +34,7 @@ DATA: dict[str, dict[str, Any]] = {
         "ignore": ["date"],
     },
     "gas": {"data": "gas.csv.gz", "initial": 445, "label": "gas", "ignore": ["batch"]},
+    "watch": {"data": "watch.npz", "initial": 200},
     "air": {
         "data": "air.csv.gz",
         "initial": 2000,

@@ -14,7 +14,7 @@ from siftline_central.store.commands import Retrain
 from siftline_common.config import load_settings
 from siftline_common.protocol.sealing import coordinator_channel
 from siftline_common.samples.readers import Dataset
-from siftline_common.schema import Column, Table
+from siftline_common.schema import Clips, Column, Table
 from siftline_common.transport import Publish
 from siftline_sim.engine import deploy
 from siftline_sim.plan import make_plan
@@ -46,6 +46,20 @@ def write_bars(path, count=600, seed=0):
         y_test=labels[count:],
     )
     return path
+
+
+def moving_squares(count, shape=(4, 12, 12, 1), seed=0):
+    """Synthetic clips whose class is the direction of a square. No one frame tells it."""
+    rng = np.random.default_rng(seed)
+    moves = {"left": (0, -1), "right": (0, 1), "up": (-1, 0), "down": (1, 0)}
+    labels = rng.choice(list(moves), count).astype(object)
+    clips = rng.integers(0, 80, (count, 1, *shape[1:]), dtype=np.uint8).repeat(shape[0], axis=1)
+    for clip, label in zip(clips, labels, strict=True):
+        square, start = np.zeros(shape[1:3], bool), rng.integers(0, shape[1:3])
+        square[:3, :3] = True
+        for time_, frame in enumerate(clip):
+            frame[np.roll(square, start + time_ * np.array(moves[label]), axis=(0, 1))] = 255
+    return Dataset(Clips(shape), clips, labels)
 
 
 def scenario(**options):

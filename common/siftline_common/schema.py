@@ -75,6 +75,11 @@ class Schema(msgspec.Struct, frozen=True):
     classes: tuple[str, ...]
 
 
+def plural(layout: Layout) -> str:
+    """What a message calls such samples."""
+    return "rows of a table" if isinstance(layout, Table) else type(layout).__name__.lower()
+
+
 def sample_bytes(layout: Layout) -> int:
     return math.prod(layout.shape) * np.dtype(layout.dtype).itemsize
 

@@ -20,7 +20,7 @@ from siftline_common.errors import InputError
 from siftline_common.samples.cells import list_names
 from siftline_common.samples.dataset import Dataset
 from siftline_common.samples.labels import class_names, scalar_text
-from siftline_common.schema import Array, Images, Layout, Table
+from siftline_common.schema import Array, Clips, Images, Layout, Table
 from siftline_common.units import format_duration, parse_duration
 
 INPUTS, CONCEPT, NEW_CLASS, WRONG_LABELS = KINDS = "inputs", "concept", "new-class", "wrong-labels"
@@ -210,6 +210,8 @@ def drifted(
             inputs, strength = inputs.copy(), drift.strength or 1
             if isinstance(data.layout, Images):
                 _turn_and_dim(inputs, level, strength)
+            elif isinstance(data.layout, Clips):
+                _turn_and_dim(np.moveaxis(inputs, 1, 3), level, strength)  # frames as channels
             else:
                 _offset(inputs, level * strength, usual, data.layout, rng)
         elif drift.kind != NEW_CLASS:

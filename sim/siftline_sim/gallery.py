@@ -8,10 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from siftline_common.schema import Array, Column, Images, Layout, Table
+from siftline_common.samples.clips import evenly
+from siftline_common.schema import Array, Clips, Column, Images, Layout, Table
 from siftline_sim.results import Exhibit
 
 _THUMBNAIL_PX = 128
+_MOST_FRAMES = 5
 _MOST_COLUMNS = 8
 _MOST_CHANNELS = 6
 _MOST_STEPS = 200
@@ -23,6 +25,14 @@ _TORN_MARGIN = 0.5
 class Picture:
     uri: str
     pixelated: bool
+
+
+@dataclass(frozen=True)
+class Film:
+    """Some frames of a clip, each with its number, counted from 1."""
+
+    frames: list[tuple[int, Picture]]
+    length: int
 
 
 @dataclass(frozen=True)
@@ -47,11 +57,12 @@ class Reason:
 
 @dataclass(frozen=True)
 class Card:
-    """Exactly one of `picture`, `row` and `plot` is set."""
+    """Exactly one of `picture`, `film`, `row` and `plot` is set."""
 
     exhibit: Exhibit
     reason: Reason
     picture: Picture | None = None
+    film: Film | None = None
     row: Row | None = None
     plot: Plot | None = None
 
@@ -60,6 +71,8 @@ def card(exhibit: Exhibit, layout: Layout, selector: str) -> Card:
     why = reason(exhibit, selector)
     if isinstance(layout, Images):
         return Card(exhibit, why, picture=_picture(exhibit.sample))
+    if isinstance(layout, Clips):
+        return Card(exhibit, why, film=_film(exhibit.sample))
     if isinstance(layout, Table):
         return Card(exhibit, why, row=_row(exhibit.sample, layout))
     return Card(exhibit, why, plot=_plot(exhibit.sample))
@@ -117,6 +130,11 @@ def _picture(pixels: Array) -> Picture:
         "data:image/png;base64," + base64.b64encode(png.getvalue()).decode(),
         pixelated=max(image.size) <= _THUMBNAIL_PX // 2,
     )
+
+
+def _film(clip: Array) -> Film:
+    shown = evenly(len(clip), min(len(clip), _MOST_FRAMES)).tolist()
+    return Film([(place + 1, _picture(clip[place])) for place in shown], len(clip))
 
 
 def _row(values: Array, table: Table) -> Row:

@@ -5,6 +5,7 @@ import torch
 from siftline_central.training.augmentation import flips_help
 from siftline_common.schema import Column, Images, Schema, Table
 from tests.recipes import recipe
+from tests.rigs import moving_squares
 
 SMALL = recipe(width=4, batch_size=32, learning_rate=0.01)
 TOP, BOTTOM, LEFT, RIGHT = np.s_[:3], np.s_[5:], np.s_[:, :3], np.s_[:, 5:]
@@ -42,6 +43,14 @@ def test_the_answer_is_no_when_nothing_was_learnt_or_too_little_is_held_out():
     assert not helps([TOP, BOTTOM], count=30)
 
 
-def test_only_images_are_mirrored():
+@pytest.mark.parametrize(("moves", "wanted"), [(("up", "down"), True), (("left", "right"), False)])
+def test_clips_are_mirrored_unless_the_class_is_a_sideways_motion(moves, wanted):
+    data = moving_squares(600, (3, 8, 8, 1))
+    data = data.take(np.isin(data.labels, moves))
+    targets = (data.labels == moves[1]).astype(np.int64)
+    assert flips_help(data.inputs, targets, Schema(data.layout, moves), SMALL, seed=0) is wanted
+
+
+def test_rows_are_not_mirrored():
     schema = Schema(Table((Column("x"),)), ("a", "b"))
     assert not flips_help(np.zeros((300, 1), np.float32), np.arange(300) % 2, schema, SMALL, 0)

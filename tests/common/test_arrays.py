@@ -71,7 +71,7 @@ def test_test_samples_without_labels_are_left_out_with_a_note(read):
         ({"x_train": PIXELS[:0], "y_train": []}, "no samples"),
         ({"x_train": PIXELS / 255}, "save images as uint8"),
         ({"x_train": np.zeros((2, 3, 8, 8), np.uint8)}, "channels last"),
-        ({"x_train": PIXELS[:, None]}, "clips .* not supported"),
+        ({"x_train": np.zeros((2, 2, 3, 8, 8), np.uint8)}, "clips as uint8 N×T×H×W×C"),
         ({"x_train": np.zeros((2, 2049, 2048), np.uint8)}, "one sample takes 4.2 MB"),
         ({"x_train": np.ones((2, 3)), "x_test": np.ones((1, 4))}, "x_test: .* has 3 values"),
     ],

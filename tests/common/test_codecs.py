@@ -11,7 +11,7 @@ from siftline_common.samples import codec
 from siftline_common.samples.array_codecs import Steps
 from siftline_common.samples.image_codecs import Levels
 from siftline_common.samples.prepare import prepare
-from siftline_common.schema import Column, Images, Sequences, Table
+from siftline_common.schema import Clips, Column, Images, Sequences, Table
 
 TABLE = Table((Column("t"), Column("wind", tuple("abcdefghijklmnopqrstuvwxyz")), Column("p")))
 LAYOUTS = [
@@ -19,6 +19,9 @@ LAYOUTS = [
     Images((1, 7, 1)),
     Images((16, 1, 3)),
     Images((5, 5, 4)),
+    Clips((3, 9, 14, 1)),
+    Clips((1, 4, 3, 3)),
+    Clips((2, 5, 5, 2)),
     Sequences((12, 2)),
     TABLE,
 ]
@@ -32,7 +35,7 @@ CASES = [
 
 def batch(layout, count):
     rng = np.random.default_rng(count)
-    if isinstance(layout, Images):
+    if isinstance(layout, Images | Clips):
         ramp = np.linspace(0, 150, np.prod(layout.shape)).reshape(layout.shape)
         return (ramp + rng.integers(0, 100, (count, *[1] * len(layout.shape)))).astype(np.uint8)
     values = (1000 + 10 * rng.normal(size=(count, *layout.shape))).round(1).astype(np.float32)
@@ -52,6 +55,7 @@ def test_every_codec_gives_back_the_batch_or_something_near_it(number, layout, c
     if fidelity == "lossless":
         assert decoded.tobytes() == inputs.tobytes()
     assert (np.isnan(decoded) == np.isnan(inputs)).all()
+    each = getattr(each, "codec", each)
     error = np.nanmean(np.abs(decoded.astype(float) - inputs))
     assert error <= (128 / (each.levels - 1) if isinstance(each, Levels) else 12)
 

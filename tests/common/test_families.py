@@ -5,6 +5,7 @@ from torch import nn
 
 from siftline_central.training.export import export
 from siftline_common.errors import InputError
+from siftline_common.learning.fit import repeatable
 from siftline_common.learning.model_settings import FAMILIES, POOLINGS
 from siftline_common.learning.networks import Network
 from siftline_common.learning.shapes import auto_depth, check_design, families_for, reduction_for
@@ -15,6 +16,12 @@ from tests.recipes import recipe
 ROWS = Table((Column("x"), Column("wind", ("N", "S", "E")), *(Column(f"y{i}") for i in range(9))))
 LAYOUTS = [Images((17, 9, 3)), Clips((5, 17, 19, 1)), Sequences((67, 2)), ROWS]
 SMALLEST = [Images((1, 1)), Clips((1, 1, 1, 1)), Sequences((1, 1)), Table((Column("x"),))]
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    with repeatable(0, threads=1):
+        yield
 
 
 def kind(layout):

@@ -8,7 +8,7 @@ from siftline_common.samples.readers import Dataset
 from siftline_common.schema import Column, Images, Sequences, Table
 from siftline_sim.plan import final_test, make_plan
 from siftline_sim.scenario import load_scenario
-from tests.rigs import scenario
+from tests.rigs import moving_squares, scenario
 
 EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("drift-*.toml"))
 TABLE = Table((Column("row"), Column("gappy"), Column("colour", ("red", "blue"))))
@@ -106,6 +106,13 @@ def test_images_at_strength_three_are_a_quarter_turned_and_an_eighth_as_bright()
     after = planned({"kind": "inputs", "start": "12h", "strength": 3}, on=images)[1].stream.inputs
     assert (after[:50] == before[:50]).all()
     assert (after[50:] == np.rint(np.rot90(before[50:], -1, (1, 2)) / 8)).all()
+
+
+def test_every_frame_of_a_clip_is_turned_and_dimmed_alike():
+    clips = moving_squares(200, (3, 6, 6, 1))
+    before = planned(on=clips)[1].stream.inputs
+    after = planned({"kind": "inputs", "start": "12h", "strength": 3}, on=clips)[1].stream.inputs
+    assert (after[50:] == np.rint(np.rot90(before[50:], -1, (2, 3)) / 8)).all()
 
 
 def test_a_drift_at_one_site_applies_to_its_share_of_the_test_data():

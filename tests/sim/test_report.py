@@ -11,7 +11,7 @@ import pytest
 from msgspec.structs import replace
 from PIL import Image
 
-from siftline_common.schema import Column, Images, Sequences, Table
+from siftline_common.schema import Clips, Column, Images, Sequences, Table
 from siftline_sim import gallery
 from siftline_sim.report import write_report
 from siftline_sim.results import Decision, Exhibit, Outcome, Result, Round, SiteResult, Stretch
@@ -239,6 +239,13 @@ def test_images_become_small_pngs(shape, size, mode, pixelated):
     image = Image.open(io.BytesIO(base64.b64decode(picture.uri.partition(",")[2])))
     assert (image.size, image.mode, picture.pixelated) == (size, mode, pixelated)
     assert (np.asarray(image) == 77).all()
+
+
+def test_a_clip_becomes_a_strip_of_evenly_spaced_frames(page):
+    layout = Clips((10, 4, 4, 3))
+    exhibit = make_exhibit(sample=np.zeros(layout.shape, np.uint8))
+    shown = page(dataclasses.replace(make_outcome(), layout=layout, gallery=[exhibit]))
+    assert shown.values("alt") == [f"Frame {n} of a clip from gate" for n in (2, 4, 6, 8, 10)]
 
 
 def test_rows_name_their_categories_leave_gaps_empty_and_are_cut_short():

@@ -1,4 +1,4 @@
-"""Whether to train on mirrored images, decided on held-out samples.
+"""Whether to train on mirrored images or clips, decided on held-out samples.
 
 Comparing a training with flips against one without would cost two trainings, and the point or two
 between them would drown in the noise of a short one. So this tests what makes flips help: that a
@@ -13,7 +13,7 @@ from siftline_central.training.retrain import NetworkLearner
 from siftline_common.learning.course import Course
 from siftline_common.learning.model_settings import ModelSettings
 from siftline_common.learning.settings import Recipe
-from siftline_common.schema import Array, Images, Schema
+from siftline_common.schema import Array, Clips, Images, Schema
 
 _STEPS = 120
 _MOST_SAMPLES = 3000
@@ -26,7 +26,7 @@ def flips_help(inputs: Array, targets: Array, schema: Schema, recipe: Recipe, se
     seed %= 2**63
     rows = np.random.default_rng(seed).permutation(len(inputs))[:_MOST_SAMPLES]
     held, taught = np.split(rows, [len(rows) // 3])
-    if not isinstance(schema.layout, Images) or len(held) < _FEWEST_HELD_OUT:
+    if not isinstance(schema.layout, Images | Clips) or len(held) < _FEWEST_HELD_OUT:
         return False
     brief = Recipe(
         ModelSettings(width=recipe.model.width),
@@ -34,7 +34,8 @@ def flips_help(inputs: Array, targets: Array, schema: Schema, recipe: Recipe, se
     )
     course = Course.whole(inputs[taught], targets[taught])
     learnt = NetworkLearner(brief).learn(course, schema, seed=seed, weights=None)
-    plain, mirrored = map(learnt.probabilities, (inputs[held], inputs[held][:, :, ::-1]))
+    across = 3 if isinstance(schema.layout, Clips) else 2
+    plain, mirrored = map(learnt.probabilities, (inputs[held], np.flip(inputs[held], across)))
     return _mirror_is_harmless(plain, mirrored, targets[held])
 
 

@@ -81,9 +81,17 @@ class Network(Trainable):
 
 def _manner(layout: Layout, design: Design) -> Manner:
     manner = _MANNERS[type(layout)]
-    if design.family in RECURRENT:
-        return replace(manner, rate=2 * manner.rate, warm_rate=2 * manner.warm_rate, clip=1.0)
-    return manner
+    if design.family not in RECURRENT:
+        return manner
+    # Muon does not step recurrent weights, and AdamW needs a higher rate to keep up. Only the
+    # convolutions before a clip's recurrent layers are large enough to gain from bfloat16.
+    return replace(
+        manner,
+        rate=2 * manner.rate,
+        warm_rate=2 * manner.warm_rate,
+        clip=1.0,
+        bfloat16=isinstance(layout, Clips),
+    )
 
 
 def _thinned(inputs: Array, layout: Layout) -> Array:

@@ -12,7 +12,7 @@ from itertools import count, islice
 from siftline_common.errors import InputError
 from siftline_common.learning.model_settings import FAMILIES
 from siftline_common.learning.settings import Recipe
-from siftline_common.schema import Clips, Images, Layout, Sequences, Table
+from siftline_common.schema import Clips, Images, Layout, Sequences, Table, plural
 
 Shape = tuple[int, ...]
 
@@ -173,9 +173,10 @@ def _auto_depth(layout: Layout, family: str, shape: Shape) -> int:
 def _reduced_shape(layout: Layout, reduction: str, keep: float) -> Shape:
     shape, fitting = encoded_shape(layout), _REDUCTIONS[type(layout)]
     if reduction not in ("none", *fitting):
-        kind = "tables" if isinstance(layout, Table) else type(layout).__name__.lower()
         choices = " or ".join(f'"{name}"' for name in (*fitting, "none"))
-        raise InputError(f'synopsis.reduction: "{reduction}" does not fit {kind}; use {choices}')
+        raise InputError(
+            f'synopsis.reduction: "{reduction}" does not fit {plural(layout)}; use {choices}'
+        )
     if reduction == "none" or keep == 1:
         return shape
     if reduction == "shrink":

@@ -8,7 +8,7 @@ import numpy as np
 from siftline_common.compression import compress, decompress
 from siftline_common.entropy import Coder, Decoder, Encoder, code_integers
 from siftline_common.errors import ProtocolError
-from siftline_common.schema import MAX_SAMPLE_BYTES, Array, Images, Layout, Table, sample_bytes
+from siftline_common.schema import MAX_SAMPLE_BYTES, Array, Layout, Table, sample_bytes
 
 _CODED_VALUES = 200_000  # the coder runs in Python
 _DECIMALS = 6
@@ -23,7 +23,7 @@ class Packed:
         return 2 * MAX_SAMPLE_BYTES // sample_bytes(layout)
 
     def encode(self, inputs: Array, layout: Layout) -> bytes:
-        if isinstance(layout, Images):
+        if layout.dtype is np.uint8:
             return compress(inputs.tobytes())
         # Like bytes of like columns compress well side by side: signs and exponents hardly vary.
         return compress(inputs.astype("<f4").reshape(len(inputs), -1).view(np.uint8).T.tobytes())
@@ -33,7 +33,7 @@ class Packed:
         raw = np.frombuffer(decompress(data, size), np.uint8)
         if len(raw) != size:
             raise ProtocolError("the samples do not have this project's shape")
-        if not isinstance(layout, Images):
+        if layout.dtype is not np.uint8:
             raw = np.ascontiguousarray(raw.reshape(-1, count).T).view("<f4")
         return raw.reshape(count, *layout.shape)
 
@@ -50,7 +50,7 @@ class Steps:
     bits: int | None = None
 
     def most(self, layout: Layout) -> int:
-        return 0 if isinstance(layout, Images) else _CODED_VALUES // math.prod(layout.shape)
+        return 0 if layout.dtype is np.uint8 else _CODED_VALUES // math.prod(layout.shape)
 
     def encode(self, inputs: Array, layout: Layout) -> bytes | None:
         values = inputs.reshape(-1, layout.shape[-1]).T.astype(np.float64, order="C")

@@ -12,7 +12,7 @@ from siftline_common.samples.cells import list_names
 from siftline_common.samples.dataset import Data, Dataset
 from siftline_common.samples.labels import label_text
 from siftline_common.samples.prepare import prepare_batch
-from siftline_common.schema import Array, Column, Images, Layout, Sequences, Table
+from siftline_common.schema import Array, Clips, Column, Images, Layout, Sequences, Table, plural
 
 _NAMES = ("x_train", "y_train", "site_train", "x_test", "y_test")
 
@@ -63,11 +63,14 @@ def _infer_layout(inputs: Array) -> Layout:
         return Table(tuple(Column(f"x{place}") for place in range(shape[0])))
     if inputs.dtype == np.uint8 and (len(shape) == 2 or (len(shape) == 3 and shape[2] <= 4)):
         return Images(shape)
+    if inputs.dtype == np.uint8 and len(shape) == 4 and shape[3] <= 4:
+        return Clips(shape)
     if inputs.dtype.kind == "f" and len(shape) == 2:
         return Sequences(shape)
     raise InputError(
         f"it is {inputs.dtype} of the shape {inputs.shape}; save images as uint8 N×H×W or "
-        "N×H×W×C with up to 4 channels last, sequences as float N×T×C, and tables as N×D"
+        "N×H×W×C and clips as uint8 N×T×H×W×C, with 1 to 4 channels last, sequences as float "
+        "N×T×C, and tables as N×D"
     )
 
 
@@ -79,9 +82,9 @@ def _part(arrays: dict[str, Array], part: str, layout: Layout | None) -> Dataset
                 f"it is {inputs.dtype} of the shape {inputs.shape}; "
                 "it must hold numbers, with one sample after another along the first axis"
             )
-        if inputs.ndim == 5:
-            raise InputError("it holds clips (N×T×H×W×C), which are not supported")
         layout = layout or _infer_layout(inputs)
+        if inputs.ndim == 5 and not isinstance(layout, Clips):
+            raise InputError(f"it holds clips, and the model takes {plural(layout)}")
         ready = inputs.dtype == np.uint8 == layout.dtype and inputs.shape[1:] == layout.shape
         inputs = np.ascontiguousarray(inputs) if ready else prepare_batch(layout, inputs)
     except InputError as error:

@@ -6,6 +6,7 @@ import numpy as np
 
 from siftline_common.errors import ProtocolError
 from siftline_common.samples.array_codecs import Packed, Steps
+from siftline_common.samples.clip_codecs import Film, Stills
 from siftline_common.samples.image_codecs import Levels, Sheet
 from siftline_common.schema import Array, Layout
 from siftline_common.site_settings import LOSSLESS
@@ -31,6 +32,11 @@ CODECS: list[tuple[str, Codec]] = [
     *((f"{levels} levels", Levels(levels)) for levels in (8, 4, 3, 2)),
     *((f"AVIF {quality}", Sheet(quality)) for quality in (85, 70, 55, 40)),
     *((f"steps of 1/{2**bits}", Steps(bits)) for bits in (8, 6, 4, 2)),
+    (LOSSLESS, Stills(Sheet())),
+    (LOSSLESS, Stills(Sheet(), changes=True)),
+    (LOSSLESS, Stills(Packed(), changes=True)),
+    *((f"{levels} levels", Stills(Levels(levels))) for levels in (8, 4, 3, 2)),
+    *((f"AVIF {quality}", Film(quality)) for quality in (85, 70, 55, 40)),
 ]
 
 
@@ -70,7 +76,7 @@ def decode(number: int, data: bytes, layout: Layout, count: int) -> tuple[Array,
 
 
 def spoiled(inputs: Array, decoded: Array) -> Array:
-    """Which images coding has ruined: a dark one rounded to black, say.
+    """Which images or clips coding has ruined: a dark one rounded to black, say.
 
     A fidelity is chosen on past samples, and new ones may be nothing like them. Numbers need no
     such check, as their steps follow each batch.

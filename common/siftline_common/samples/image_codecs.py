@@ -36,36 +36,43 @@ class Sheet:
         return (_LONGEST_SIDE // max(layout.shape[:2])) ** 2
 
     def encode(self, inputs: Array, layout: Layout) -> bytes:
-        rows, columns = _grid(len(inputs))
-        height, width = layout.shape[:2]
-        tiles = np.zeros((rows * columns, height, width, _channels(layout)), np.uint8)
-        tiles[: len(inputs)] = inputs.reshape(-1, *tiles.shape[1:])
-        pixels = tiles.reshape(rows, columns, height, width, -1).swapaxes(1, 2)
-        pixels = pixels.reshape(rows * height, columns * width, -1)
         options: dict[str, Any] = {"lossless": True, "method": 1, "quality": 25}
         if self.quality is not None:
             options = {"quality": self.quality, "max_threads": 1}
         file = io.BytesIO()
-        sheet = Image.fromarray(pixels[..., 0] if _channels(layout) == 1 else pixels)
-        sheet.save(file, self._format, **options)
+        to_sheet(inputs, layout).save(file, self._format, **options)
         return file.getvalue()
 
     def decode(self, data: bytes, layout: Layout, count: int) -> Array:
-        rows, columns = _grid(count)
-        height, width = layout.shape[:2]
         try:
-            sheet = Image.open(io.BytesIO(data), formats=[self._format])
-            if sheet.size != (columns * width, rows * height):
-                raise ValueError(f"it measures {sheet.size}")
-            pixels = np.asarray(sheet.convert("L" if _channels(layout) == 1 else "RGB"))
+            return from_sheet(Image.open(io.BytesIO(data), formats=[self._format]), layout, count)
         except Exception as error:  # Pillow's decoders raise many kinds
             raise ProtocolError(f"a sheet of images is damaged: {error}") from error
-        tiles = pixels.reshape(rows, height, columns, width, -1).swapaxes(1, 2)
-        return tiles.reshape(rows * columns, *layout.shape)[:count]
 
     @property
     def _format(self) -> str:
         return "WEBP" if self.quality is None else "AVIF"
+
+
+def to_sheet(inputs: Array, layout: Layout) -> Image.Image:
+    rows, columns = _grid(len(inputs))
+    height, width = layout.shape[:2]
+    tiles = np.zeros((rows * columns, height, width, _channels(layout)), np.uint8)
+    tiles[: len(inputs)] = inputs.reshape(-1, *tiles.shape[1:])
+    pixels = tiles.reshape(rows, columns, height, width, -1).swapaxes(1, 2)
+    pixels = pixels.reshape(rows * height, columns * width, -1)
+    return Image.fromarray(pixels[..., 0] if _channels(layout) == 1 else pixels)
+
+
+def from_sheet(sheet: Image.Image, layout: Layout, count: int) -> Array:
+    """A ValueError, before any pixel is decoded, if it is not the size of `count` images."""
+    rows, columns = _grid(count)
+    height, width = layout.shape[:2]
+    if sheet.size != (columns * width, rows * height):
+        raise ValueError(f"it measures {sheet.size}")
+    pixels = np.asarray(sheet.convert("L" if _channels(layout) == 1 else "RGB"))
+    tiles = pixels.reshape(rows, height, columns, width, -1).swapaxes(1, 2)
+    return tiles.reshape(rows * columns, *layout.shape)[:count]
 
 
 def _grid(count: int) -> tuple[int, int]:

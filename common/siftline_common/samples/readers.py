@@ -10,7 +10,7 @@ from siftline_common.samples.dataset import Data, Dataset
 from siftline_common.samples.folders import read_folder
 from siftline_common.samples.labels import class_names
 from siftline_common.samples.tables import read_table, read_table_as
-from siftline_common.schema import MAX_SAMPLE_BYTES, Images, Layout, Table, sample_bytes
+from siftline_common.schema import MAX_SAMPLE_BYTES, Images, Layout, Table, plural, sample_bytes
 from siftline_common.units import format_size
 
 __all__ = ["Data", "Dataset", "class_names", "read_data"]
@@ -79,8 +79,7 @@ def _read(
 
 
 def _other_kind(found: str, layout: Layout) -> InputError:
-    needed = "rows of a table" if isinstance(layout, Table) else type(layout).__name__.lower()
-    return InputError(f"this is {found}, and the model takes {needed}")
+    return InputError(f"this is {found}, and the model takes {plural(layout)}")
 
 
 def _check_new(data: Data) -> list[str]:

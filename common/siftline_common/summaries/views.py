@@ -14,7 +14,7 @@ import math
 import msgspec
 import numpy as np
 
-from siftline_common.schema import Array, Images, Layout, Sequences, Table
+from siftline_common.schema import Array, Clips, Images, Layout, Sequences, Table
 
 BINS = 4
 MAX_VIEWS = 12
@@ -83,6 +83,8 @@ def view_names(views: Views, layout: Layout) -> list[str]:
     """What each view shows, in words that fit before "rose", "fell" or "changed"."""
     if isinstance(layout, Images):
         return [*_OF_GREY, *(_OF_COLOUR if _is_colour(layout) else ())]
+    if isinstance(layout, Clips):
+        return [*view_names(views, layout.frame), "movement"]
     if isinstance(layout, Table):
         columns = [layout.columns[i] for i in _spaced(len(layout.columns), MAX_FEATURES)]
         short = [column.name for column in columns]
@@ -122,6 +124,8 @@ def _features(layout: Layout, inputs: Array) -> tuple[Array, Array | None]:
     flat = inputs.reshape(len(inputs), math.prod(layout.shape))
     if isinstance(layout, Images):
         return _of_images(layout, flat), None
+    if isinstance(layout, Clips):
+        return _of_clips(layout, flat), None
     if isinstance(layout, Sequences):
         return _of_sequences(layout, flat)
     cells = flat.T[_spaced(flat.shape[1], MAX_FEATURES)].astype(float)
@@ -172,6 +176,15 @@ def _probes(layout: Images) -> tuple[Array, Array]:
 
 def _is_colour(layout: Images) -> bool:
     return len(layout.shape) == 3 and layout.shape[2] >= 3
+
+
+def _of_clips(layout: Clips, flat: Array) -> Array:
+    """Those of the middle frame, and the change from frame to frame at the same points."""
+    frame, length = layout.frame, layout.shape[0]
+    frames = flat.reshape(len(flat), length, math.prod(frame.shape))
+    points = frames.take(_probes(frame)[0][:, 0].ravel(), axis=2).astype(np.int16)
+    movement = np.abs(np.diff(points, axis=1)).sum(axis=(1, 2)) / (length * points.shape[2])
+    return np.concatenate([_of_images(frame, frames[:, length // 2]), movement[None]])
 
 
 def _of_sequences(layout: Sequences, flat: Array) -> tuple[Array, Array]:
