@@ -11,7 +11,7 @@ from siftline_common.errors import InputError
 from siftline_common.samples.dataset import Data, Dataset
 from siftline_common.samples.images import fit, open_picture, resize
 from siftline_common.samples.labels import label_text, natural_order
-from siftline_common.schema import MAX_SAMPLE_BYTES, Images
+from siftline_common.schema import MAX_SAMPLE_BYTES, Array, Images
 
 # The last three cannot be decoded, but they are photos, so their owner should hear of each one.
 IMAGE_SUFFIXES = frozenset(
@@ -66,8 +66,7 @@ def _is_image(path: Path) -> bool:
     return path.suffix.lower() in IMAGE_SUFFIXES
 
 
-def _is_grey(picture: Image.Image) -> bool:
-    pixels = np.asarray(picture)
+def _is_grey(pixels: Array) -> bool:
     return pixels.ndim == 2 or bool((pixels == pixels[..., :1]).all())
 
 
@@ -134,7 +133,7 @@ class _Reader:
                 picture = resize(picture, *layout.shape[:2])
             elif max(picture.size) > self.image_size:
                 picture = resize(picture, *square)
-            pictures.append(picture)
+            pictures.append(np.asarray(picture))
             labels.append(label)
         if not pictures:
             return None
@@ -143,6 +142,7 @@ class _Reader:
             size = square if sizes or max(size) > self.image_size else size
             layout = Images(size if all(map(_is_grey, pictures)) else (*size, 3))
         inputs = np.empty((len(pictures), *layout.shape), np.uint8)
-        for place, picture in enumerate(pictures):
-            inputs[place] = fit(picture, layout.shape)
+        while pictures:  # each is let go as it is copied, so that they are not held twice
+            pixels = fit(Image.fromarray(pictures.pop()), layout.shape)
+            inputs[len(pictures)] = pixels
         return Dataset(layout, inputs, np.array(labels, object))
