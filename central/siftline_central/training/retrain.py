@@ -1,14 +1,14 @@
 """Training a torch network into a release, from the last release's weights."""
 
 import functools
-import json
+from collections.abc import Callable
 from dataclasses import dataclass
 
-import safetensors.torch
 from torch import Tensor
 
 from siftline_central.training.export import export
-from siftline_common.errors import InputError, SiftlineError
+from siftline_central.training.master import Master
+from siftline_common.errors import InputError
 from siftline_common.learning.course import Course, Watcher
 from siftline_common.learning.fit import fit, practice_batch, repeatable
 from siftline_common.learning.lattice import rounded
@@ -18,10 +18,6 @@ from siftline_common.learning.trainable import Trainable, probabilities
 from siftline_common.release.manifest import PLAIN, Conduct
 from siftline_common.release.runtime import Model
 from siftline_common.schema import Array, Schema
-
-WEIGHTS_FORMAT = "2"
-_FORMAT_KEY = "siftline_format"
-_SERVED = "served."  # before the names of the rounded tensors, which the release holds
 
 
 @dataclass
@@ -43,7 +39,10 @@ class TrainedNetwork:
             return export(self.served, self.schema, self.examples, number=number, conduct=conduct)
 
     def weights(self) -> bytes:
-        return _save(self.network, self.served)
+        return self.master().save()
+
+    def master(self) -> Master:
+        return Master(self.network.state_dict(), self.served.state_dict())
 
     @functools.cached_property
     def served(self) -> Trainable:
@@ -59,9 +58,6 @@ class NetworkLearner:
     def load(self, onnx: bytes) -> Model:
         return Model(onnx)
 
-    def build(self, schema: Schema) -> Trainable:
-        return Network(schema, self.recipe)
-
     def learn(
         self,
         course: Course,
@@ -71,38 +67,30 @@ class NetworkLearner:
         weights: bytes | None,
         watcher: Watcher | None = None,
     ) -> TrainedNetwork:
-        if len(course.first) == 0:
-            raise InputError("there are no labelled samples to train on")
-        seed, settings = seed % 2**63, self.recipe.training
-        with repeatable(seed, settings.threads):
-            network = self.build(schema)
-            trained, base = ({}, {}) if weights is None else _load(weights)
-            # Training goes on from the unrounded weights, so the errors of rounding do not add up.
-            warm = network.inherit(trained)
-            fit(network, course, settings, seed=seed, warm=warm, watcher=watcher)
-        examples = course.first.inputs
-        return TrainedNetwork(network, schema, examples, settings, seed, warm, base if warm else {})
+        master = Master.load(weights)
+
+        def start() -> tuple[Trainable, bool]:
+            network = Network(schema, self.recipe)
+            return network, network.inherit(master.trained)
+
+        return train(start, master, course, schema, self.recipe.training, seed, watcher)
 
 
-def _save(trained: Trainable, served: Trainable) -> bytes:
-    both = trained.state_dict() | served.state_dict(prefix=_SERVED)
-    state = {name: tensor.contiguous() for name, tensor in both.items()}
-    # One key only: safetensors writes several in an order that changes from run to run.
-    return safetensors.torch.save(state, metadata={_FORMAT_KEY: WEIGHTS_FORMAT})
-
-
-def _load(weights: bytes) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The state of the trained network, and of the served one."""
-    try:
-        state = safetensors.torch.load(weights)
-    except safetensors.SafetensorError as error:
-        raise SiftlineError(f"the stored weights are damaged: {error}") from error
-    # The library reads metadata only from files. It is in the JSON that follows an 8-byte length.
-    header = json.loads(weights[8 : 8 + int.from_bytes(weights[:8], "little")])
-    found = (header.get("__metadata__") or {}).get(_FORMAT_KEY)
-    if found != WEIGHTS_FORMAT:
-        raise SiftlineError(
-            f"the stored weights have format {found}, and this Siftline reads {WEIGHTS_FORMAT}"
-        )
-    served = {n.removeprefix(_SERVED): state.pop(n) for n in list(state) if n.startswith(_SERVED)}
-    return state, served
+def train(
+    start: Callable[[], tuple[Trainable, bool]],
+    master: Master,
+    course: Course,
+    schema: Schema,
+    settings: TrainingSettings,
+    seed: int,
+    watcher: Watcher | None,
+) -> TrainedNetwork:
+    """`start` gives the network, and whether it took its weights from `master`."""
+    if len(course.first) == 0:
+        raise InputError("there are no labelled samples to train on")
+    seed %= 2**63
+    with repeatable(seed, settings.threads):
+        network, warm = start()
+        fit(network, course, settings, seed=seed, warm=warm, watcher=watcher)
+    base = master.served if warm else {}
+    return TrainedNetwork(network, schema, course.first.inputs, settings, seed, warm, base)
