@@ -85,6 +85,7 @@ class ModelSettings(Struct, frozen=True, forbid_unknown_fields=True):
     ] = "int8"
 
     def __post_init__(self) -> None:
+        self.numbers("mean")
         if 0 in self.numbers("scale") + self.numbers("std"):
             raise InputError("neither scale nor std can be zero")
         if not self.sides and self.crop and self.is_own:
