@@ -21,6 +21,8 @@ from siftline_central.store.database import Identity, Store
 from siftline_central.store.records import JobRecord, Release, Rollout, Standing
 from siftline_central.store.samples import INITIAL
 from siftline_central.store.sites import Site
+from siftline_central.training.features import discard_features
+from siftline_central.training.own_data import first_classes
 from siftline_common.config import load_settings, render_settings
 from siftline_common.database import FolderInUseError, own_folder, write_private
 from siftline_common.errors import InputError, SiftlineError
@@ -45,10 +47,11 @@ def create_project(folder: Path, data: Dataset, settings: ProjectSettings, wall:
     from siftline_central.training.job import run_job  # loads torch
     from siftline_central.training.portions import hold_out
 
-    classes = class_names(data.labels)
-    settings.metric.check(classes)
+    settings = config.anchored(settings, Path())
+    classes, known = class_names(data.labels), first_classes(settings, data)
+    settings.metric.check(known or classes)
     metric = settings.metric.resolved(np.bincount(positions(filter(None, data.labels), classes)))
-    settings = msgspec.structs.replace(config.anchored(settings, Path()), metric=metric)
+    settings = msgspec.structs.replace(settings, metric=metric)
     _check_plugins(settings)
     rng = np.random.default_rng(settings.retraining.seed)
     held = hold_out(data.labels, settings.gate.held_out, metric, rng)
@@ -68,7 +71,8 @@ def create_project(folder: Path, data: Dataset, settings: ProjectSettings, wall:
             _discard(draft)
             with closing(Store(draft, identity)) as store, store.transaction:
                 store.samples.add(INITIAL, 0, samples, wall)
-                trained = run_job(store, plan_job(settings, number=1))
+                job = msgspec.structs.replace(plan_job(settings, number=1), classes=known)
+                trained = run_job(store, job)
                 release = trained.release
                 release.trained_at, release.standing = wall, Standing.ISSUED
                 release.reason = "it is the first"
@@ -78,6 +82,9 @@ def create_project(folder: Path, data: Dataset, settings: ProjectSettings, wall:
             # Private, because the broker's URL may hold a password.
             write_private(folder / config.FILE, render_settings(settings).encode())
             draft.rename(folder / database.FILE)
+        except BaseException:
+            discard_features(folder)
+            raise
         finally:
             _discard(draft)
     return release

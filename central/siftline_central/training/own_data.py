@@ -1,15 +1,68 @@
 """What a user's model or a backbone asks of the data. This module does not import torch."""
 
+import logging
+from pathlib import Path
+
 from siftline_central.config import ProjectSettings
+from siftline_central.training.class_files import read_classes
+from siftline_central.training.hub import USUAL_SIDE, declared
+from siftline_common.errors import InputError
+from siftline_common.samples.cells import list_names
+from siftline_common.samples.dataset import Dataset
+from siftline_common.samples.labels import class_names, respelled
+from siftline_common.schema import Images
+
+logger = logging.getLogger(__name__)
 
 _BUILT_IN_SIDE = 64
-USUAL_SIDE = 224  # of models that do not say
 
 
 def image_size(settings: ProjectSettings) -> int:
     """The side to which larger or mixed images are scaled."""
     if isinstance(settings.images.size, int):
         return settings.images.size
-    if settings.model.built_in:
+    model = settings.model.anchored(Path())
+    if model.built_in:
         return _BUILT_IN_SIDE
-    return max(settings.model.sides or (USUAL_SIDE,))
+    sides = model.sides
+    if model.is_onnx and not sides:
+        from siftline_central.training.onnx_files import input_of, input_sides, read_onnx, shape_of
+
+        graph = read_onnx(Path(model.name), tensors=False)
+        sides = input_sides(shape_of(input_of(graph, model.name)))
+    elif not (model.is_own or sides):
+        sides = declared(model).sides
+    return round(max(sides or (USUAL_SIDE,)) / (model.crop or 1))
+
+
+def first_classes(settings: ProjectSettings, data: Dataset) -> tuple[str, ...]:
+    """Those that `model.classes` lists, if any. The user hears of what does not fit the model."""
+    model = settings.model
+    if not model.built_in and settings.synopsis.reduction != "none":
+        raise InputError("synopsis.reduction is for built-in networks only")
+    is_guess = isinstance(data.layout, Images) and data.layout.shape[:2] == (USUAL_SIDE,) * 2
+    if model.weights and is_guess and not model.sides:
+        logger.warning(
+            "Note: the model gets whole frames of %d×%d. If it was trained on another size or on "
+            "crops, set model.size and model.crop.",
+            *data.layout.shape[:2],
+        )
+    if not model.classes:
+        return ()
+    classes, labels = read_classes(Path(model.classes)), class_names(data.labels)
+    others = [str(label) for label in respelled(labels, classes) if label not in classes]
+    if len(others) == len(labels):
+        raise InputError(
+            f"{model.classes} has none of the data's labels: it lists {list_names(classes)}, and "
+            f"the data has {list_names(labels)}"
+        )
+    if others:
+        fate = "The first release never answers with them. " if model.weights else ""
+        logger.warning(
+            "Note: %s lacks these labels: %s. %sTraining adds each as a class once it has a few "
+            "samples.",
+            model.classes,
+            list_names(others),
+            fate,
+        )
+    return classes

@@ -1,0 +1,201 @@
+"""A frozen backbone with a trained head.
+
+The backbone is exported once, as a graph from prepared samples to `embedding`. The master weights
+carry that graph from release to release, and each release is that graph with a head's added, so a
+patch holds only the head. Everything at the centre runs on cached features.
+"""
+
+import functools
+import hashlib
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import onnx
+
+from siftline_central.store import database
+from siftline_central.training import graphs
+from siftline_central.training.export import Served, seal, trace
+from siftline_central.training.features import FeatureCache
+from siftline_central.training.hub_backbone import hub_backbone
+from siftline_central.training.master import Master
+from siftline_central.training.onnx_backbone import onnx_backbone
+from siftline_central.training.retrain import TrainedNetwork, train
+from siftline_common.errors import InputError, ReleaseError
+from siftline_common.learning.course import Course, Progress, Watcher
+from siftline_common.learning.fit import repeatable
+from siftline_common.learning.head import Head, feature_layout
+from siftline_common.learning.model_settings import ModelSettings
+from siftline_common.learning.settings import Recipe
+from siftline_common.learning.trainable import Trainable
+from siftline_common.release.manifest import OUTPUTS, PLAIN, Conduct
+from siftline_common.release.runtime import Model
+from siftline_common.schema import Array, Layout, Schema, sample_bytes
+
+_PROBABILITIES, _EMBEDDING = OUTPUTS
+_MARK = "backbone "  # and its digest, as the graph's description
+_DECIDING = ("name", "scale", "mean", "std", "channels", "colour", "size", "crop", "precision")
+_PAGE_BYTES = 100_000
+_PROBE_SAMPLES = 3
+_EXACT, _CLOSE = 1e-3, 0.2  # errors, as parts of the features' length
+
+
+class Backbone:
+    def __init__(self, graph: bytes, layout: Layout, cache: FeatureCache) -> None:
+        self.graph = graph
+        self.digest = hashlib.sha256(graph).digest()
+        self._page = 1 + _PAGE_BYTES // sample_bytes(layout)
+        self._cache = cache
+
+    def features(self, inputs: Array) -> Array:
+        return self._cache.features(self.digest, inputs, self._compute)
+
+    def _compute(self, inputs: Array) -> Array:
+        pages = np.split(inputs, range(self._page, len(inputs), self._page))
+        return np.concatenate([self._run(page) for page in pages])
+
+    @functools.cached_property
+    def _run(self) -> Callable[[Array], Array]:
+        return graphs.runner(self.graph)
+
+
+@dataclass(frozen=True)
+class TrainedHead:
+    backbone: Backbone
+    source: bytes
+    head: TrainedNetwork
+    schema: Schema
+    examples: Array
+
+    @property
+    def warm(self) -> bool:
+        return self.head.warm
+
+    def probabilities(self, inputs: Array) -> Array:
+        return self.head.probabilities(self.backbone.features(inputs))
+
+    def release(self, number: int, conduct: Conduct = PLAIN) -> bytes:
+        served = Served(self.head.served, conduct.offsets)
+        model = onnx.load_model_from_string(self.backbone.graph)
+        embedding = graphs.floats(_EMBEDDING, ["batch", *self.head.schema.layout.shape])
+        head = trace(served, self.head.examples[[0, 0]], OUTPUTS)
+        head = graphs.cut(head, head.graph.input[0], head.graph.output[0])
+        model = graphs.joined(model, head, "head/")
+        graphs.rename(model.graph, lambda n: _PROBABILITIES if n == f"head/{_PROBABILITIES}" else n)
+        model.graph.output.append(embedding)
+        model.graph.doc_string = _MARK + self.backbone.digest.hex()
+
+        def answers(inputs: Array) -> tuple[Array, Array]:
+            return served.run(self.backbone.features(inputs))
+
+        return seal(model, answers, self.schema, self.examples, number, conduct)
+
+    def weights(self) -> bytes:
+        files = {"backbone": self.backbone.graph, "source": self.source}
+        return replace(self.head.master(), files=files).save()
+
+
+class BackboneLearner:
+    def __init__(self, recipe: Recipe, folder: Path | None) -> None:
+        self._recipe = recipe
+        self._folder = folder
+        self._cache = FeatureCache(folder)
+        self._source = msgspec.json.encode([getattr(recipe.model, key) for key in _DECIDING])
+
+    def load(self, onnx: bytes) -> Model:
+        return _Remembering(onnx, self._cache) if _MARK.encode() in onnx else Model(onnx)
+
+    def learn(
+        self,
+        course: Course,
+        schema: Schema,
+        *,
+        seed: int,
+        weights: bytes | None,
+        watcher: Watcher | None = None,
+    ) -> TrainedHead:
+        if len(course.first) == 0:
+            raise InputError("there are no labelled samples to train on")
+        master, settings = Master.load(weights), self._recipe.training
+        with repeatable(0, settings.threads):
+            graph = self._graph(master, schema.layout, course.first.inputs)
+        backbone = Backbone(graph, schema.layout, self._cache)
+        features = course.mapped(backbone.features)
+        layout = feature_layout(schema.layout, features.first.inputs.shape[1])
+
+        def start() -> tuple[Trainable, bool]:
+            head = Head(layout, len(schema.classes), self._recipe.model)
+            return head, master.files.get("backbone") == graph and head.inherit(master.trained)
+
+        def watch(progress: Progress) -> None:
+            if watcher:
+                answer = progress.probabilities
+                watcher(replace(progress, probabilities=lambda x: answer(backbone.features(x))))
+
+        head = train(start, master, features, Schema(layout, schema.classes), settings, seed, watch)
+        return TrainedHead(backbone, self._source, head, schema, course.first.inputs)
+
+    def _graph(self, master: Master, layout: Layout, examples: Array) -> bytes:
+        """The project's own, unless the settings now name another."""
+        if not master.files and self._folder and (self._folder / database.FILE).exists():
+            with closing(database.Store(self._folder / database.FILE)) as store:
+                master = Master.load(store.history.weights(store.history.numbers()[0]))
+        if master.files.get("source") == self._source:
+            return master.files["backbone"]
+        try:
+            return _export(self._recipe.model, layout, examples)
+        except ReleaseError as error:
+            raise InputError(f"{self._recipe.model.name}: {error}") from error
+
+
+class _Remembering(Model):
+    """A release that runs its backbone only on samples whose features are not in the cache."""
+
+    def __init__(self, release: bytes, cache: FeatureCache) -> None:
+        self._whole = Model(release)
+        vars(self).update(vars(self._whole))
+        model = onnx.load_model_from_string(release)
+        self._backbone = bytes.fromhex(model.graph.doc_string.removeprefix(_MARK))
+        head = graphs.cut(model, model.graph.output[1], model.graph.output[0])
+        self._head = graphs.runner(head.SerializeToString())
+        self._cache = cache
+
+    def run(self, inputs: Array) -> tuple[Array, Array]:
+        features = self._cache.features(self._backbone, inputs, lambda x: self._whole.run(x)[1])
+        return self._head(features), features
+
+
+def _export(settings: ModelSettings, layout: Layout, examples: Array) -> bytes:
+    probe = examples[np.linspace(0, len(examples) - 1, _PROBE_SAMPLES).astype(int)]
+    if settings.is_onnx:
+        model, wanted = onnx_backbone(settings, layout, probe, examples)
+    else:
+        model, wanted = hub_backbone(settings, layout, probe)
+    if not np.isfinite(wanted).all():
+        raise ReleaseError("it gives features that are not numbers")
+    last = model.graph.output[0].name
+    graphs.rename(model.graph, lambda name: _EMBEDDING if name == last else name)
+    model.graph.output[0].CopyFrom(graphs.floats(_EMBEDDING, ["batch", wanted.shape[1]]))
+    if _error(model, probe, wanted) > _EXACT:
+        model = graphs.one_at_a_time(model)
+        if _error(model, probe, wanted) > _EXACT:
+            raise ReleaseError("its features change when it is exported to ONNX")
+    if settings.precision == "int8":
+        graphs.shrink_weights(model.graph)
+        if _error(model, probe, wanted) > _CLOSE:
+            raise ReleaseError('int8 weights spoil its features; set model.precision = "float32"')
+    graph: bytes = model.SerializeToString(deterministic=True)
+    return graph
+
+
+def _error(model: onnx.ModelProto, probe: Array, wanted: Array) -> float:
+    try:
+        got = graphs.runner(model.SerializeToString())(probe)
+    except Exception:  # onnxruntime's errors have no common base
+        return np.inf
+    if got.shape != wanted.shape or not np.isfinite(got).all():
+        return np.inf
+    return float(np.linalg.norm(got - wanted) / (np.linalg.norm(wanted) + 1e-30))
