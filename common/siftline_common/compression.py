@@ -10,7 +10,9 @@ def compress(raw: bytes) -> bytes:
 
 
 def decompress(
-    data: bytes, limit_bytes: int, dictionary: zstandard.ZstdCompressionDict | None = None
+    data: bytes | memoryview,
+    limit_bytes: int,
+    dictionary: zstandard.ZstdCompressionDict | None = None,
 ) -> bytes:
     try:
         # The frame states its size, and the decoder holds it to that.

@@ -11,17 +11,15 @@ from siftline_common.errors import InputError, ProtocolError
 from siftline_common.protocol.invite import FirstModel, Invite
 from siftline_common.protocol.messages import Desired, Offer
 from siftline_common.protocol.reports import Duel, Tally
-from siftline_common.release.patch import apply_package
 from siftline_common.site_settings import SiteSettings
+from siftline_edge import shelf
 
 FILE = "agent.db"
 _FORMAT = 1
-_TABLES = """
+_TABLES = f"""
 CREATE TABLE state (only INTEGER PRIMARY KEY CHECK (only = 1), content BLOB NOT NULL);
 
-CREATE TABLE models (
-    position INTEGER PRIMARY KEY, digest BLOB NOT NULL UNIQUE, served INTEGER NOT NULL,
-    onnx BLOB NOT NULL);
+{shelf.TABLES}
 CREATE TABLE chunks (position INTEGER PRIMARY KEY, data BLOB NOT NULL);
 
 CREATE TABLE spool (
@@ -156,11 +154,12 @@ def open_site(folder: Path, invite: Invite | None, *, durable: bool = True) -> s
 
 def _store_first_model(database: sqlite3.Connection, model: FirstModel) -> None:
     """The core verifies it at its start, as it does any stored model."""
+    models = shelf.Shelf(database)
     try:
-        onnx = apply_package(b"", model.package)
+        models.put(model.digest, models.unpack(b"", model.package))
     except ProtocolError as error:
         raise InputError(f"the model in the invite is damaged: {error}") from error
-    database.execute("REPLACE INTO models VALUES (NULL, ?, 1, ?)", [model.digest, onnx])
+    models.note_serving(model.digest)
 
 
 def not_enrolled(folder: Path) -> InputError:

@@ -3,8 +3,10 @@
 import logging
 import sqlite3
 from collections import Counter
+from itertools import islice
 
 from siftline_common.errors import ProtocolError, ReleaseError
+from siftline_common.protocol.invite import slow_download
 from siftline_common.protocol.messages import (
     CHUNK_BYTES,
     CHUNKS_PER_FETCH,
@@ -17,7 +19,6 @@ from siftline_common.protocol.messages import (
 )
 from siftline_common.protocol.sealing import verify
 from siftline_common.release.manifest import digest_of
-from siftline_common.release.patch import apply_package
 from siftline_common.release.runtime import Model, ModelLoader
 from siftline_edge.shelf import Shelf
 from siftline_edge.state import SiteState
@@ -35,6 +36,7 @@ class Updates:
         self._load = load
         self._shelf = Shelf(database)
         self._failures: Counter[bytes] = Counter()  # by digest
+        self._misbuilt: set[bytes] = set()  # digests that a package did not give
         self._held = {row[0] for row in database.execute("SELECT position FROM chunks")}
         self.model: Model | None = None
         self.rivals: list[Model] = []
@@ -64,6 +66,7 @@ class Updates:
             desired.candidate,
         ):
             self._failures.clear()
+            self._misbuilt.clear()
             state.refused = 0
             state.note_problem("release", "")
             if self._wanted_release and not state.overtaken:
@@ -76,8 +79,8 @@ class Updates:
         package = self._package()
         if package is None:
             return None
-        missing = [i for i in range(_chunk_count(package)) if i not in self._held]
-        chunks = missing[: min(most_chunks, CHUNKS_PER_FETCH)]
+        missing = (i for i in range(_chunk_count(package)) if i not in self._held)
+        chunks = list(islice(missing, min(most_chunks, CHUNKS_PER_FETCH)))
         size_bytes = sum(min(CHUNK_BYTES, package.size_bytes - i * CHUNK_BYTES) for i in chunks)
         return Fetch(package.tag, chunks), size_bytes
 
@@ -100,24 +103,31 @@ class Updates:
         self._held.add(chunk.index)
         if len(self._held) < _chunk_count(package):
             return
-        rows = self._database.execute("SELECT data FROM chunks ORDER BY position")
-        content = b"".join(row[0] for row in rows)
-        self._discard_chunks()
         serves, self._state.overtaken = offer == self._wanted_release, None
-        base = self._shelf.get(self.model.digest) if package.base and self.model else None
         try:
-            onnx = apply_package(base or b"", content)
-            model = self._verified(onnx, offer.digest)
+            onnx = self._unpacked(package, offer.digest)
+            model = self._checked(onnx)
         except (ProtocolError, ReleaseError) as error:
             self._failures[offer.digest] += 1
             self._complain(offer.number, offer.digest, error)
             return
         self._state.note_problem("release", "")
+        self._shelf.put(model.digest, onnx)
         if serves:
-            self._swap(model, onnx)
+            self._swap(model)
         else:
-            self._shelf.put(model.digest, onnx, served=False)
+            self.rivals = [*self.rivals, model]
         self._line_up()
+
+    def _unpacked(self, package: Package, digest: bytes) -> bytes:
+        rows = self._database.execute("SELECT data FROM chunks ORDER BY position")
+        content = b"".join(row[0] for row in rows)
+        self._discard_chunks()
+        try:
+            return _matching(self._shelf.unpack(package.base, content), digest)
+        except (ProtocolError, ReleaseError):
+            self._misbuilt.add(digest)
+            raise
 
     def dismiss(self, rival: Model, error: ReleaseError) -> None:
         """It loaded, and then failed on this site's traffic."""
@@ -136,12 +146,13 @@ class Updates:
         return self._failures[digest] >= _DOWNLOAD_ATTEMPTS
 
     def _package(self) -> Package | None:
-        """What to download: patches on the serving model, or after a failure the whole model."""
+        """What to download: patches on a model that is here, or if those failed the whole model.
+
+        The right file that does not run is no reason to fetch it whole.
+        """
         if (offer := self._wanted) is None:
             return None
-        package = offer.package_for(
-            self.model.digest if self.model and not self._failures[offer.digest] else None
-        )
+        package = offer.package_for(() if offer.digest in self._misbuilt else self._shelf.by_tag())
         if package.tag != self._state.package:
             self._state.package = package.tag
             self._discard_chunks()
@@ -172,44 +183,63 @@ class Updates:
             return
         candidate = desired.candidate
         tags = [*desired.rivals, *([tag_of(candidate.digest)] if candidate else [])]
-        self._shelf.tidy([*tags, tag_of(desired.release.digest)])
+        offers = list(filter(None, (desired.release, candidate, state.overtaken)))
+        self._shelf.tidy([*tags, tag_of(desired.release.digest), *(each.root for each in offers)])
         loaded, held = {rival.digest: rival for rival in self.rivals}, self._shelf.by_tag()
         digests = [held[tag] for tag in tags if tag in held and not self._given_up(held[tag])]
         found = (loaded.get(digest) or self._from_shelf(digest) for digest in digests)
         self.rivals = [rival for rival in found if rival and rival.number != state.release]
         numbers = [rival.number for rival in self.rivals]
         state.shadow = candidate.number if candidate and candidate.number in numbers else None
+        if not self._failures:
+            self._note_slow_download()
+
+    def _note_slow_download(self) -> None:
+        state, offer, package, problem = self._state, self._wanted, self._package(), ""
+        if offer and package:
+            slow = slow_download(package.size_bytes, state.settings, first=self.model is None)
+            problem = slow and f"release {offer.number} is on its way: {slow}"
+        if problem and problem != state.problems.get("release"):
+            log.warning(problem)
+        state.note_problem("release", problem)
 
     def _recall(self, digest: bytes) -> None:
         """Serve a model that is kept here, if there is one with this hash and it is intact."""
-        if (model := self._from_shelf(digest)) and (onnx := self._shelf.get(digest)):
-            self._swap(model, onnx)
+        loaded = next((rival for rival in self.rivals if rival.digest == digest), None)
+        if model := loaded or self._from_shelf(digest):
+            self._swap(model)
 
     def _from_shelf(self, digest: bytes) -> Model | None:
         try:
             onnx = self._shelf.get(digest)
-            return self._verified(onnx, digest) if onnx else None
+            return None if onnx is None else self._checked(_matching(onnx, digest))
         except ReleaseError as error:
             log.error("a stored model is damaged, and is dropped: %s", error)
             self._shelf.drop(digest)
             return None
 
-    def _verified(self, onnx: bytes, digest: bytes) -> Model:
-        if digest_of(onnx) != digest:
-            raise ReleaseError("its hash is not the one that was signed")
+    def _checked(self, onnx: bytes) -> Model:
         model = self._load(onnx)
         if self.model and model.schema.layout != self.model.schema.layout:
             raise ReleaseError("it takes other inputs than the samples in the spool")
         return model
 
-    def _swap(self, model: Model, onnx: bytes) -> None:
-        self._shelf.put(model.digest, onnx, served=True)
+    def _swap(self, model: Model) -> None:
+        self._shelf.note_serving(model.digest)
+        if self.model:  # it is usually the next rival, and need not be loaded again
+            self.rivals = [*self.rivals, self.model]
         self.model, self._state.release = model, model.number
         log.info("serving release %d", model.number)
 
     def _discard_chunks(self) -> None:
         self._database.execute("DELETE FROM chunks")
         self._held.clear()
+
+
+def _matching(onnx: bytes, digest: bytes) -> bytes:
+    if digest_of(onnx) != digest:
+        raise ReleaseError("its hash is not the one that was signed")
+    return onnx
 
 
 def _chunk_count(package: Package) -> int:

@@ -1,13 +1,12 @@
-import msgspec
 import pytest
 from msgspec.structs import replace
 
 from siftline_central.store.commands import Retrain
 from siftline_common.compression import compress
-from siftline_common.protocol.messages import Chunk, Fetch, Offer, Package, State
+from siftline_common.protocol.messages import Chunk, Fetch, Offer, Package, State, tag_of
 from siftline_common.protocol.sealing import sign
 from siftline_common.release.manifest import digest_of
-from siftline_common.release.patch import Patch, extended
+from siftline_common.release.patch import Patch
 from siftline_common.transport import Received
 from tests.rigs import points
 
@@ -50,7 +49,7 @@ def test_the_previous_model_is_kept_and_returns_without_a_download(rig):
 )
 def test_a_bad_release_never_serves_and_is_not_fetched_for_ever(rig, signed, cause):
     rig = rig()
-    patch = extended(None, msgspec.msgpack.encode(Patch(1, [], b"", compress(b"no model"))))
+    patch = Patch(2, [], b"", compress(b"no model")).encode()
     desire(rig, release=Offer(2, digest_of(signed), [Package(b"", b"tag", len(patch))]))
     for _ in range(2):
         tell(rig, Chunk(b"tag", 0, patch))
@@ -69,7 +68,9 @@ def test_a_site_starts_offline_from_its_last_good_model(rig):
     rig.site.restart()
     assert rig.site.core.model.number == 2
     with rig.site.database as database:
-        database.execute("UPDATE models SET onnx = x'00' WHERE position = 2")
+        database.execute(
+            "UPDATE models SET file = x'00' WHERE digest = ?", [rig.site.core.model.digest]
+        )
     rig.site.restart()
     assert rig.site.core.model.number == 1
     rig.fleet.settle()
@@ -103,7 +104,7 @@ def test_a_site_that_missed_releases_gets_their_patches_and_not_the_whole_model(
         rig.fleet.command(Retrain())
         rig.wait(100)
     offer = rig.store.history.current().offer
-    patch, whole = offer.package_for(rig.site.core.model.digest), offer.packages[0]
+    patch, whole = offer.package_for([tag_of(rig.site.core.model.digest)]), offer.packages[0]
     assert downloaded(rig, rig.fleet.settle) < patch.size_bytes * 1.05 < whole.size_bytes
     assert rig.site.core.model.digest == offer.digest
 
@@ -111,7 +112,7 @@ def test_a_site_that_missed_releases_gets_their_patches_and_not_the_whole_model(
 def test_a_site_whose_base_is_damaged_falls_back_on_the_whole_model(rig):
     rig = rig(data=points(200, columns=400), training__steps=5)
     with rig.site.database as database:
-        database.execute("UPDATE models SET onnx = zeroblob(length(onnx))")
+        database.execute("UPDATE file_blocks SET content = zeroblob(length(content))")
     rig.retrain()
     assert rig.site.core.model.digest == rig.store.history.current().offer.digest
     assert "release" not in rig.state.problems

@@ -4,7 +4,6 @@ A period opens with a report. It ends once the sites of the last period have all
 nearly the time between two reports has passed. Without traffic there are none.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from statistics import median_low
@@ -32,6 +31,9 @@ _NAME = "watch"
 _LONGEST, _SHORTEST = 0.9, 0.1  # of the time between reports
 _FAILING = 0.1
 _AUDIT_BYTES, _AUDIT_SAMPLES = 2_000_000, 256  # run in one period, as ingest waits meanwhile
+# The same for large models: samples times the bytes of all that run, down to a few samples.
+_AUDIT_MODEL_BYTES, _FEWEST_AUDITS = 2_000_000_000, 8
+_SMALL_WHOLE_BYTES, _HOPED_PATCH_BYTES = 1_000_000, 20_000
 
 
 class _Memory(msgspec.Struct):
@@ -64,9 +66,10 @@ class Watch:
         self.changed: Callable[[], None] = lambda: None
         self.served_well: Callable[[], None] = lambda: None
         self.hear: Callable[[list[Duel]], None] = lambda _: None
-        self._model = functools.lru_cache(8)(lambda n: load_model(store.history.model(n)))
+        self._load_model = load_model
+        self._loaded: dict[int, Model] = {}
         current = store.history.current()
-        self._alarms = Alarms(store, settings.drift, fleet, self._model(current.number))
+        self._alarms = Alarms(store, settings.drift, fleet, self._models([current.number])[0])
         saved = store.journal.memory(_NAME)
         self._memory = msgspec.msgpack.decode(saved, type=_Memory) if saved else _Memory()
         waiting = [(site, at) for _, site, at, _ in store.sites.reports_after(self._memory.report)]
@@ -155,10 +158,13 @@ class Watch:
         samples = self._store.samples
         index = samples.audits_labelled_here(self._memory.labels_taken)
         most = min(_AUDIT_SAMPLES, 1 + _AUDIT_BYTES // sample_bytes(self._store.identity.layout))
+        numbers = [release.number, *self._store.history.rollout().rivals]
+        model_bytes = len(numbers) * release.offer.packages[0].size_bytes
+        most = min(most, max(_FEWEST_AUDITS, _AUDIT_MODEL_BYTES // model_bytes))
         index = index.take(np.flatnonzero(index.measuring)[-most:])
         if not len(index.positions):
             return {}, []
-        inputs, serving = samples.inputs(index.positions), self._model(release.number)
+        inputs, (serving, *rivals) = samples.inputs(index.positions), self._models(numbers)
         labels = respelled(index.labels, release.classes)
         truth, served = positions(labels, release.classes), serving.run(inputs)[0].argmax(axis=1)
         tallies = {
@@ -166,11 +172,25 @@ class Watch:
             for site in set(index.sites.tolist())
             if (rows := index.sites == site).any()
         }
-        rivals: list[Model] = [self._model(n) for n in self._store.history.rollout().rivals]
         return tallies, [
             duel(serving, served, rival, rival.run(inputs)[0].argmax(axis=1), labels)
             for rival in rivals
         ]
+
+    def _models(self, numbers: list[int]) -> list[Model]:
+        """Only these stay loaded, as each may hold hundreds of MB."""
+        self._loaded = {n: model for n, model in self._loaded.items() if n in numbers}
+        for number in numbers:
+            if number not in self._loaded:
+                self._loaded[number] = self._load_model(self._store.history.model(number))
+        return [self._loaded[number] for number in numbers]
+
+    def _next_patch_bytes(self, release: Release) -> int:
+        """A large first release says nothing of that, and its size would forbid any retrain."""
+        if release.base or release.size_bytes < _SMALL_WHOLE_BYTES:
+            return release.size_bytes
+        newest = self._store.history.newest()
+        return newest.size_bytes if newest.base else _HOPED_PATCH_BYTES
 
     def _measure(
         self, release: Release, tallies: dict[int, Tally], duels: list[Duel], wall: float
@@ -195,7 +215,7 @@ class Watch:
             each.fresh_loss * each.seen for each in recent
         )
         per_s = mistakes / (duration_s + sum(each.duration_s for each in recent))
-        downlink_kb = release.size_bytes / 1000 * len(self._fleet.sites)
+        downlink_kb = self._next_patch_bytes(release) / 1000 * len(self._fleet.sites)
         memory.period += 1
         period = Period(
             number=memory.period,

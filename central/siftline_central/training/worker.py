@@ -8,6 +8,7 @@ from pathlib import Path
 from siftline_central.children import Parent
 from siftline_central.jobs import JobFailed, JobResult, TrainJob
 from siftline_central.store.database import Store
+from siftline_central.store.records import Trained
 from siftline_common.errors import SiftlineError
 
 
@@ -21,6 +22,8 @@ def main(path: Path) -> None:
         try:
             with closing(Store(path)) as store:
                 result = attempt_job(store, job)
+                if isinstance(result, Trained):
+                    result = store.history.lightened(result)
         except SiftlineError as error:
             result = JobFailed(str(error))
         except Exception as error:

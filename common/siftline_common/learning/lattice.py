@@ -97,7 +97,9 @@ def _affordable(network: nn.Module, few: Tensor) -> int:
     def count(layer: nn.Module, _: object, output: object) -> None:
         output = output[0] if isinstance(output, tuple) and output else output
         if isinstance(output, Tensor):
-            fan_in = sum(math.prod(p.shape[1:]) for p in layer.parameters(recurse=False))
+            # A parameter of one row, such as a position embedding, is added and not multiplied.
+            own = [p for p in layer.parameters(recurse=False) if p.shape[:1] != (1,)]
+            fan_in = sum(math.prod(p.shape[1:]) for p in own)
             work.append(output.numel() * fan_in)
             values.append(output.numel())
 

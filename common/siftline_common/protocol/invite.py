@@ -1,5 +1,7 @@
 """The invite: all that a site needs to join a project. It holds the site's secret key."""
 
+import codecs
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -10,10 +12,32 @@ from siftline_common.database import write_private
 from siftline_common.errors import InputError
 from siftline_common.protocol.framing import Broker, Endpoint, Topics
 from siftline_common.protocol.sealing import KEY_BYTES
+from siftline_common.release.manifest import MAX_MODEL_BYTES
 from siftline_common.site_settings import SiteSettings
+from siftline_common.units import format_duration, format_size
 
 Key = Annotated[bytes, msgspec.Meta(min_length=KEY_BYTES, max_length=KEY_BYTES)]
-_MAX_FILE_BYTES = 100_000_000
+_PAGE_BYTES = 2**20
+_MAX_FILE_BYTES = 3 * MAX_MODEL_BYTES // 2  # base64 adds a third
+_LONG_WAIT_S = 3600
+
+
+def slow_download(size_bytes: int, settings: SiteSettings, *, first: bool) -> str:
+    """What to tell the operator, if a site's limits stretch this download beyond an hour.
+
+    >>> slow_download(80_000_000, SiteSettings(), first=False)
+    'its 80 MB take a site about 7 days; raise site.downlink'
+    """
+    wait_s = (size_bytes - settings.downlink_burst_bytes) / settings.downlink_bytes_per_s
+    if wait_s < _LONG_WAIT_S:
+        return ""
+    capped = (
+        settings.downlink_bytes_per_s
+        < SiteSettings(downlink=settings.downlink).downlink_bytes_per_s
+    )
+    advice = f"raise site.{'data_cap' if capped else 'downlink'}"
+    advice += ", or use `invite --with-model`" if first else ""
+    return f"its {format_size(size_bytes)} take a site about {format_duration(wait_s)}; {advice}"
 
 
 class FirstModel(msgspec.Struct, frozen=True):
@@ -62,8 +86,10 @@ class Invite(msgspec.Struct, frozen=True):
     @classmethod
     def read(cls, path: Path) -> "Invite":
         try:
-            with path.open(encoding="utf-8-sig") as file:
-                return msgspec.json.decode(file.read(_MAX_FILE_BYTES), type=cls)
+            with path.open("rb") as file:
+                pages = iter(lambda: file.read(_PAGE_BYTES), b"")
+                content = b"".join(islice(pages, _MAX_FILE_BYTES // _PAGE_BYTES))
+            return msgspec.json.decode(content.removeprefix(codecs.BOM_UTF8), type=cls)
         except OSError as error:
             raise InputError(f"{path}: {error.strerror}") from error
         except (msgspec.DecodeError, UnicodeDecodeError) as error:

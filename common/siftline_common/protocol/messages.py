@@ -5,6 +5,7 @@ The coordinator also sends State and Hello unasked. Any message may be lost or r
 """
 
 import hashlib
+from collections.abc import Container
 from typing import Annotated
 
 import msgspec
@@ -67,12 +68,16 @@ class Fetch(Message, frozen=True, tag=2):
     ]
 
 
-class Package(Message, frozen=True):
-    """Patches. `base` is the tag of the digest of the release that they apply to, or empty."""
+class Package(Message, frozen=True, omit_defaults=True):
+    """Patches. `base` is the tag of the digest of the release that they apply to, or empty.
+
+    If that release is a `root`, later ones will have packages on it too, so a site keeps it.
+    """
 
     base: Tag
     tag: Tag
     size_bytes: Annotated[int, Meta(gt=0, le=MAX_MODEL_BYTES)]
+    root: bool = False
 
 
 class Offer(Message, frozen=True):
@@ -82,10 +87,15 @@ class Offer(Message, frozen=True):
     digest: bytes
     packages: Annotated[list[Package], Meta(min_length=1)]  # the first needs no base
 
-    def package_for(self, digest: bytes | None) -> Package:
-        """The smallest for a site that has the release with this digest."""
-        base = tag_of(digest) if digest else b""
-        return next((p for p in self.packages if p.base == base), self.packages[0])
+    @property
+    def root(self) -> bytes:
+        """Its tag, or empty if the whole model is one patch."""
+        return next((package.base for package in self.packages if package.root), b"")
+
+    def package_for(self, held_tags: Container[bytes]) -> Package:
+        """The smallest for a site that has the releases whose digests have these tags."""
+        usable = [self.packages[0], *(p for p in self.packages if p.base in held_tags)]
+        return min(usable, key=lambda package: package.size_bytes)
 
 
 class Desired(Message, frozen=True):

@@ -19,6 +19,9 @@ from siftline_common.schema import Array, sample_bytes
 
 # onnxruntime keeps the memory of the largest batch that it has run, and is no faster above this.
 _BATCH_BYTES = 100_000
+# A large model may enlarge a small sample, and hold many MB for each. Its batch times its file's
+# bytes stays within this, down to a batch that is still efficient.
+_BATCH_MODEL_BYTES, _EFFICIENT_BATCH = 500_000_000, 8
 
 
 class Model:
@@ -41,7 +44,10 @@ class Model:
             self.number = manifest.number
             self.schema = manifest.schema
             self.conduct = manifest.conduct
-            self._batch = max(1, _BATCH_BYTES // sample_bytes(self.schema.layout))
+            self._batch = min(
+                max(1, _BATCH_BYTES // sample_bytes(self.schema.layout)),
+                max(_EFFICIENT_BATCH, _BATCH_MODEL_BYTES // len(onnx)),
+            )
             probabilities, embedding = self.run(known_input(self.schema.layout))
             intact = probabilities.shape == (1, len(self.schema.classes)) and np.allclose(
                 fingerprint(probabilities, embedding), manifest.known_output, rtol=0.01, atol=0.002
