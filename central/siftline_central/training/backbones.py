@@ -23,6 +23,7 @@ from siftline_central.training.features import FeatureCache
 from siftline_central.training.hub_backbone import hub_backbone
 from siftline_central.training.master import Master
 from siftline_central.training.onnx_backbone import onnx_backbone
+from siftline_central.training.remembering import RememberingLoader, mark
 from siftline_central.training.retrain import TrainedNetwork, train
 from siftline_common.errors import InputError, ReleaseError
 from siftline_common.learning.course import Course, Progress, Watcher
@@ -36,7 +37,6 @@ from siftline_common.release.runtime import Model
 from siftline_common.schema import Array, Layout, Schema, sample_bytes
 
 _PROBABILITIES, _EMBEDDING = OUTPUTS
-_MARK = "backbone "  # and its digest, as the graph's description
 _DECIDING = ("name", "scale", "mean", "std", "channels", "colour", "size", "crop", "precision")
 _PAGE_BYTES = 100_000
 _PROBE_SAMPLES = 3
@@ -86,7 +86,7 @@ class TrainedHead:
         model = graphs.joined(model, head, "head/")
         graphs.rename(model.graph, lambda n: _PROBABILITIES if n == f"head/{_PROBABILITIES}" else n)
         model.graph.output.append(embedding)
-        model.graph.doc_string = _MARK + self.backbone.digest.hex()
+        mark(model, self.backbone.digest)
 
         def answers(inputs: Array) -> tuple[Array, Array]:
             return served.run(self.backbone.features(inputs))
@@ -103,10 +103,11 @@ class BackboneLearner:
         self._recipe = recipe
         self._folder = folder
         self._cache = FeatureCache(folder)
+        self._load = RememberingLoader(self._cache)
         self._source = msgspec.json.encode([getattr(recipe.model, key) for key in _DECIDING])
 
     def load(self, onnx: bytes) -> Model:
-        return _Remembering(onnx, self._cache) if _MARK.encode() in onnx else Model(onnx)
+        return self._load(onnx)
 
     def learn(
         self,
@@ -149,23 +150,6 @@ class BackboneLearner:
             return _export(self._recipe.model, layout, examples)
         except ReleaseError as error:
             raise InputError(f"{self._recipe.model.name}: {error}") from error
-
-
-class _Remembering(Model):
-    """A release that runs its backbone only on samples whose features are not in the cache."""
-
-    def __init__(self, release: bytes, cache: FeatureCache) -> None:
-        self._whole = Model(release)
-        vars(self).update(vars(self._whole))
-        model = onnx.load_model_from_string(release)
-        self._backbone = bytes.fromhex(model.graph.doc_string.removeprefix(_MARK))
-        head = graphs.cut(model, model.graph.output[1], model.graph.output[0])
-        self._head = graphs.runner(head.SerializeToString())
-        self._cache = cache
-
-    def run(self, inputs: Array) -> tuple[Array, Array]:
-        features = self._cache.features(self._backbone, inputs, lambda x: self._whole.run(x)[1])
-        return self._head(features), features
 
 
 def _export(settings: ModelSettings, layout: Layout, examples: Array) -> bytes:

@@ -45,7 +45,7 @@ class FeatureCache:
     def features(self, digest: bytes, inputs: Array, compute: Callable[[Array], Array]) -> Array:
         """N×features, with `compute` called only on samples that are new."""
         if len(inputs) == 0:
-            return compute(inputs)
+            return compute(np.zeros((1, *inputs.shape[1:]), inputs.dtype))[:0]  # for the width
         rows: list[bytes] = []
         for start in range(0, len(inputs), _PAGE):
             page = np.ascontiguousarray(inputs[start : start + _PAGE])

@@ -61,6 +61,9 @@ class Model:
 
     def run(self, inputs: Array) -> tuple[Array, Array]:
         """Probabilities (N×classes) and embeddings (N×features) of N prepared samples."""
+        if len(inputs) == 0:  # a traced reshape may not take an empty batch
+            probabilities, embeddings = self.run(known_input(self.schema.layout))
+            return probabilities[:0], embeddings[:0]
         if len(inputs) <= self._batch:
             probabilities, embeddings = self._session.run(OUTPUTS, {INPUT: inputs})
             return probabilities, embeddings
