@@ -85,6 +85,27 @@ def test_the_daemon_replays_sends_takes_a_release_and_stops_cleanly(here):
         assert Path(secret).stat().st_mode & 0o077 == 0
 
 
+def test_an_operator_tunes_and_deploys_a_candidate_to_a_live_site(here):
+    def central(name, *arguments, code=0):
+        done = command("central", name, "central", *arguments, code=code)
+        return done.stdout + done.stderr
+
+    assert "has not run yet" in central("study")
+    with running("central", "run", "central"), Agent.open("site", "invite") as gate:
+        gate.wait_for_model(timeout=60)
+        assert "runs backwards" in central("tune", "--set", "epochs=9..1", code=2)
+        ranges = ("trials=3", "depth=1..2", "width=4..8", "epochs=5..10", "trial_limit=2min")
+        printed = central("tune", "--ask", *(f"--set={each}" for each in ranges))
+        assert "Trial 3: " in printed
+        assert "wait for the operator's choice" in printed
+        assert gate.release == 1
+        central("deploy")
+        gate.wait_for_model(timeout=60, release=2)
+    best = json.loads(central("study", "--json"))["top"][0]
+    assert best["deployed"]["release"] == 2
+    assert status("central", "central")["tuned"] == best["recipe"]
+
+
 def test_an_operator_rolls_back_and_pins_a_live_site_and_reads_why(here):
     def central(name, *arguments, code=0):
         done = command("central", name, "central", *arguments, code=code)

@@ -5,6 +5,7 @@ import shlex
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -12,7 +13,11 @@ from siftline_common import console
 from siftline_common.errors import InputError, SiftlineError
 from siftline_common.units import format_size
 
+if TYPE_CHECKING:
+    from siftline_central.store.commands import Command
+
 folder_argument = click.argument("folder", metavar="DIR", type=console.PATH)
+canary_option = click.option("--canary", is_flag=True, help="Have one site try it in shadow first.")
 RELEASE = click.IntRange(1, 2**31)
 
 
@@ -161,18 +166,69 @@ def status(folder: Path, as_json: bool) -> None:
 
 @main.command()
 @folder_argument
-@click.option("--canary", is_flag=True, help="Have one site try it in shadow first.")
+@canary_option
 def retrain(folder: Path, canary: bool) -> None:
     """Retrain now, and issue the result to every site unless the gate finds it worse."""
-    from siftline_central import project
-    from siftline_central.status import describe_release
     from siftline_central.store.commands import Retrain
 
-    number = project.run_command(folder, Retrain(canary)).release
-    assert number is not None
-    with project.open_store(folder) as store:
-        release = store.history.release(number)
-    click.echo(f"{describe_release(release)}\n{release.standing.capitalize()}: {release.reason}")
+    _make_release(folder, Retrain(canary))
+
+
+@main.command()
+@folder_argument
+@click.option("--budget", metavar="TIME", help="The longest that the study takes.")
+@click.option("--target-latency", metavar="TIME", help="How long a retrain should take.")
+@click.option("--ask", is_flag=True, help="Deploy nothing; `deploy` takes your choice.")
+@canary_option
+@click.option(
+    "--set",
+    "pairs",
+    metavar="KEY=VALUE",
+    multiple=True,
+    help="Change a [tuning] setting for this study, such as epochs=1..10. Repeats.",
+)
+@console.json_option
+def tune(
+    folder: Path,
+    budget: str | None,
+    target_latency: str | None,
+    ask: bool,
+    canary: bool,
+    pairs: tuple[str, ...],
+    as_json: bool,
+) -> None:
+    """Search for the best trade of accuracy for training time, and deploy it through the gate."""
+    from siftline_central import project
+    from siftline_central.store.commands import Tune
+    from siftline_central.study_report import trial_printer
+    from siftline_common.config import parse_overrides
+    from siftline_common.plugins import relative_to
+
+    named = {"budget": budget, "target_latency": target_latency, "deploy": ask and "ask"}
+    changes = {key: value for key, value in named.items() if value}
+    for key, value in parse_overrides(pairs):
+        changes[key.removeprefix("tuning.")] = relative_to(Path.cwd(), value)
+    project.run_command(folder, Tune(changes, canary), trial_printer())
+    _show_study(folder, as_json)
+
+
+@main.command()
+@folder_argument
+@console.json_option
+def study(folder: Path, as_json: bool) -> None:
+    """Show the tuner's latest study: its best three candidates and its Pareto front."""
+    _show_study(folder, as_json)
+
+
+@main.command()
+@folder_argument
+@click.argument("rank", type=click.IntRange(1, 3), default=1)
+@canary_option
+def deploy(folder: Path, rank: int, canary: bool) -> None:
+    """Retrain by the tuner's candidate RANK, or else its best. Later retrains follow it too."""
+    from siftline_central.store.commands import Deploy
+
+    _make_release(folder, Deploy(rank, canary))
 
 
 @main.command()
@@ -266,6 +322,26 @@ def export(folder: Path, model: Path | None, samples: Path | None) -> None:
             click.echo(f"Wrote release {number} to {model}")
         if samples is not None:
             click.echo(f"Wrote {export_samples(store, samples):,} samples to {samples}")
+
+
+def _make_release(folder: Path, command: "Command") -> None:
+    from siftline_central import project
+    from siftline_central.status import describe_release
+
+    number = project.run_command(folder, command).release
+    assert number is not None
+    with project.open_store(folder) as store:
+        release = store.history.release(number)
+    click.echo(f"{describe_release(release)}\n{release.standing.capitalize()}: {release.reason}")
+
+
+def _show_study(folder: Path, as_json: bool) -> None:
+    from siftline_central.study_report import print_study, read_study
+
+    if as_json:
+        click.echo(json.dumps(read_study(folder), indent=2))
+    else:
+        print_study(read_study(folder))
 
 
 def _check_output(path: Path, read: Callable[[Path], object]) -> None:

@@ -8,6 +8,7 @@ from typing import Annotated, Literal, TypeVar
 import msgspec
 from msgspec.structs import replace
 
+from siftline_central.tuning.settings import TuningSettings
 from siftline_common.config import about, check_quantity, suggest
 from siftline_common.errors import InputError
 from siftline_common.learning.model_settings import ModelSettings
@@ -165,6 +166,7 @@ class ProjectSettings(msgspec.Struct, frozen=True):
     model: ModelSettings = msgspec.field(default_factory=ModelSettings)
     synopsis: SynopsisSettings = msgspec.field(default_factory=SynopsisSettings)
     training: TrainingSettings = msgspec.field(default_factory=TrainingSettings)
+    tuning: TuningSettings = msgspec.field(default_factory=TuningSettings)
     images: ImageSettings = msgspec.field(default_factory=ImageSettings)
     broker: BrokerSettings = msgspec.field(default_factory=BrokerSettings)
 
@@ -182,4 +184,5 @@ def anchored(settings: Settings, folder: Path) -> Settings:
         drift=replace(drift, detector=relative_to(folder, drift.detector)),
         model=settings.model.anchored(folder),
         synopsis=replace(settings.synopsis, kind=relative_to(folder, settings.synopsis.kind)),
+        tuning=replace(settings.tuning, score=relative_to(folder, settings.tuning.score)),
     )

@@ -19,13 +19,14 @@ from siftline_central.decisions.rollout import Releaser
 from siftline_central.decisions.watch import Watch
 from siftline_central.fleet import Fleet
 from siftline_central.ingest import take_piece
-from siftline_central.jobs import JobFailed, JobResult, TrainJob
-from siftline_central.retraining import Retraining
+from siftline_central.jobs import CancelJob, Job, JobFailed, JobNews, Studied, TrialEnded
+from siftline_central.retraining import Request, Retraining
 from siftline_central.store import commands
 from siftline_central.store.commands import Command, Outcome
 from siftline_central.store.database import Store
 from siftline_central.store.records import Trained
 from siftline_central.store.sites import Site
+from siftline_central.studies import Studies
 from siftline_common.errors import InputError, ProtocolError
 from siftline_common.protocol.framing import Topics
 from siftline_common.protocol.messages import CheckIn, Fetch, Piece
@@ -44,8 +45,8 @@ from siftline_common.transport import (
 log = logging.getLogger(__name__)
 _RECONNECT_S = 10.0
 
-Event = LinkEvent | JobResult
-Action = Connect | Publish | TrainJob
+Event = LinkEvent | JobNews
+Action = Connect | Publish | Job | CancelJob
 
 
 class CoordinatorCore:
@@ -69,6 +70,7 @@ class CoordinatorCore:
         self._retraining = Retraining(
             store, settings, fleet, self._watch, self._releaser, deciding=deciding
         )
+        self._studies = Studies(store, settings, self._retraining, deciding=deciding)
         self._dialer = Dialer(now, rng, _RECONNECT_S)
         self._last_command = 0
         self.wake_at = now
@@ -81,7 +83,9 @@ class CoordinatorCore:
             for event in events:
                 self._handle(event, now, wall)
             self._serve_commands(now, wall)
-            if job := self._retraining.poll(now, wall):
+            if study := self._studies.poll(wall):
+                actions.append(study)
+            if job := self._retraining.poll(now, wall, tuning=self._studies.searching):
                 actions.append(job)
             if not self._dialer.connected and now >= self._dialer.due_at:
                 actions.append(self._dialer.dial(now))
@@ -101,6 +105,10 @@ class CoordinatorCore:
                 self._dialer.note(event, now)
                 if self._dialer.connected:
                     self._fleet.greet()
+            case TrialEnded() | Studied():
+                self._studies.hear(event, wall)
+            case JobFailed() if self._studies.searching:
+                self._studies.hear(event, wall)
             case Trained() | JobFailed():
                 self._retraining.end_job(event, wall)
                 self._releaser.save(now)
@@ -135,17 +143,27 @@ class CoordinatorCore:
     def _serve_commands(self, now: float, wall: float) -> None:
         for number, command in self._store.commands.open_after(self._last_command):
             self._last_command = number
-            if isinstance(command, commands.Retrain):
-                self._retraining.ask(number, command)
-                continue
             try:
-                self._carry_out(command, now, wall)
-                outcome = Outcome(release=self._releaser.rollout.current)
+                self._carry_out(number, command, now, wall)
             except InputError as error:
-                outcome = Outcome(mistake=str(error))
+                self._store.commands.finish(number, Outcome(mistake=str(error)))
+
+    def _carry_out(self, number: int, command: Command, now: float, wall: float) -> None:
+        def answer(outcome: Outcome, _: float) -> None:
             self._store.commands.finish(number, outcome)
 
-    def _carry_out(self, command: Command, now: float, wall: float) -> None:
+        match command:
+            case commands.Retrain(canary):
+                self._retraining.ask(Request(answer, canary))
+            case commands.Tune():
+                self._studies.ask(number, command)
+            case commands.Deploy():
+                self._studies.deploy(command, answer)
+            case _:
+                self._change(command, now, wall)
+                answer(Outcome(release=self._releaser.rollout.current), wall)
+
+    def _change(self, command: Command, now: float, wall: float) -> None:
         match command:
             case commands.AddSite():
                 self._fleet.add(command, now)

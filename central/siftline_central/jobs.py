@@ -1,16 +1,19 @@
-"""Training jobs: what the core asks for, and what it hears back."""
+"""Jobs: what the core asks for, and what it hears back."""
 
 import msgspec
 
 from siftline_central.config import ProjectSettings
-from siftline_central.store.records import Trained
+from siftline_central.store.records import Trained, Tuned
 from siftline_central.store.sites import Span
+from siftline_central.store.studies import Study
+from siftline_central.tuning.records import Findings, Trial
+from siftline_central.tuning.settings import TuningSettings
 from siftline_common.learning.settings import Recipe
 from siftline_common.metric import Metric
 from siftline_common.site_settings import UNLIMITED
 
 
-class TrainJob(msgspec.Struct, frozen=True):
+class TrainJob(msgspec.Struct, frozen=True, tag=True):
     """Make release `number` from the stored samples, starting from release `base`, if any.
 
     With `bytes_per_seen`, the fleet's uplink over its traffic, it also chooses a fidelity.
@@ -27,24 +30,19 @@ class TrainJob(msgspec.Struct, frozen=True):
     sites: int = 0  # that have seen traffic
     site_weights: tuple[tuple[int, float], ...] = ()
     classes: tuple[str, ...] = ()  # for a first release: those that its model has already
+    tuned: Tuned | None = None  # what `recipe` has from the tuner
 
 
-def plan_job(
-    settings: ProjectSettings,
-    number: int,
-    base: int | None = None,
-    bytes_per_seen: float = 0,
-) -> TrainJob:
-    site = settings.site
-    lossy = site.fidelity == "auto" and (site.budget, site.data_cap) != (UNLIMITED, UNLIMITED)
-    return TrainJob(
-        number,
-        base,
-        bytes_per_seen if lossy else None,
-        settings.recipe,
-        settings.retraining.seed,
-        settings.metric,
-    )
+class TuneJob(msgspec.Struct, frozen=True, tag=True):
+    """Search for a better recipe than that of `retrain`, or go on searching."""
+
+    study: int
+    retrain: TrainJob
+    tuning: TuningSettings
+
+
+class CancelJob(msgspec.Struct, frozen=True):
+    """End the job that runs. Nothing more is heard of it."""
 
 
 class JobFailed(msgspec.Struct, frozen=True, tag=True):
@@ -52,6 +50,51 @@ class JobFailed(msgspec.Struct, frozen=True, tag=True):
 
     reason: str
     unfit: bool = False
+    crashed: bool = False
 
 
-JobResult = Trained | JobFailed
+class TrialEnded(msgspec.Struct, frozen=True, tag=True):
+    trial: Trial
+
+
+class Studied(msgspec.Struct, frozen=True, tag=True):
+    findings: Findings
+
+
+Job = TrainJob | TuneJob
+JobResult = Trained | Studied | JobFailed
+JobNews = JobResult | TrialEnded
+
+
+def plan_job(
+    settings: ProjectSettings,
+    number: int,
+    base: int | None = None,
+    bytes_per_seen: float = 0,
+    tuned: Tuned | None = None,
+) -> TrainJob:
+    site, recipe = settings.site, settings.recipe
+    lossy = site.fidelity == "auto" and (site.budget, site.data_cap) != (UNLIMITED, UNLIMITED)
+    if tuned and tuned.over != _searched(recipe):
+        tuned = None  # the operator has since set these by hand
+    return TrainJob(
+        number,
+        base,
+        bytes_per_seen if lossy else None,
+        tuned.choice.apply(recipe) if tuned else recipe,
+        settings.retraining.seed,
+        settings.metric,
+        tuned=tuned,
+    )
+
+
+def tuned_by(recipe: Recipe, study: Study, rank: int, most_loss: float | None = None) -> Tuned:
+    return Tuned(study.findings.top[rank - 1].choice, study.number, _searched(recipe), most_loss)
+
+
+def _searched(recipe: Recipe) -> str:
+    """The settings that a choice of the tuner overrides."""
+    model, synopsis, training = recipe.model, recipe.synopsis, recipe.training
+    name = model.name if model.built_in else ""  # a path changes when the project moves
+    network = name, model.depth, model.width, model.pooling, synopsis.reduction, synopsis.keep
+    return msgspec.json.encode([*network, synopsis.size, training.epochs, training.steps]).decode()

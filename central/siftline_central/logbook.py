@@ -37,7 +37,7 @@ def describe_entries(entries: list[Json]) -> list[str]:
         run = list(group)
         for entry in run[-1:] if kind == Kind.KEEP else run:
             again = f" ({len(run)} times in a row)" if kind == Kind.KEEP and run[1:] else ""
-            what = "drift" if kind == Kind.DRIFT else f"{kind} {entry['release']}{again}:"
+            what = kind if kind in (Kind.DRIFT, Kind.TUNE) else f"{kind} {entry['release']}{again}:"
             lines.append(f"{_local(entry['at'])}  {what} {entry['reason']}")
     return lines
 
@@ -58,6 +58,8 @@ def read_releases(folder: Path) -> list[Json]:
                 "trained_at": moment(release.trained_at),
                 "training_samples": release.training_samples,
                 "outdated_samples": release.outdated_samples,
+                "train_seconds": release.train_seconds,
+                "tuned": release.tuned and release.tuned.choice.describe(),
                 "size_bytes": release.size_bytes,
                 "classes": release.classes,
                 "metric": release.metric.title,

@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
@@ -23,9 +24,11 @@ from siftline_central.store.samples import INITIAL
 from siftline_central.store.sites import Site
 from siftline_central.training.features import discard_features
 from siftline_central.training.own_data import first_classes
+from siftline_central.tuning.score import score_for
 from siftline_common.config import load_settings, render_settings
 from siftline_common.database import FolderInUseError, own_folder, write_private
 from siftline_common.errors import InputError, SiftlineError
+from siftline_common.learning.synopses import load_drawer
 from siftline_common.protocol.invite import FirstModel, Invite
 from siftline_common.protocol.parcels import Sample
 from siftline_common.protocol.sealing import KEY_BYTES, public_key_of
@@ -104,18 +107,29 @@ def read_settings(folder: Path) -> ProjectSettings:
     return settings
 
 
-def run_command(folder: Path, command: Command) -> Outcome:
-    """Have the running coordinator carry out `command`, or do it here if none runs."""
+def run_command(
+    folder: Path, command: Command, meanwhile: Callable[[Store, int], None] = lambda *_: None
+) -> Outcome:
+    """Have the running coordinator carry out `command`, or do it here if none runs.
+
+    `meanwhile` is called often, with the command's number.
+    """
     settings = read_settings(folder)
     with open_store(folder) as store:
         number = store.commands.submit(command)
-        while (outcome := store.commands.outcome(number)) is None:
+
+        def answered() -> Outcome | None:
+            outcome = store.commands.outcome(number)
+            meanwhile(store, number)
+            return outcome
+
+        while (outcome := answered()) is None:
             try:
                 with own_folder(folder, wait_s=0):
                     serve(
                         folder,
                         settings,
-                        done=lambda: store.commands.outcome(number) is not None,
+                        done=lambda: answered() is not None,
                         online=False,
                     )
             except FolderInUseError:
@@ -172,6 +186,8 @@ def invite_site(folder: Path, name: str, broker: str = "", *, with_model: bool =
 def _check_plugins(settings: ProjectSettings) -> None:
     load_policy(settings.retraining.policy)
     load_detector(settings.drift)
+    load_drawer(settings.synopsis)
+    score_for(settings.tuning)
 
 
 def _discard(draft: Path) -> None:

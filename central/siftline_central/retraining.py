@@ -1,7 +1,7 @@
 """From a choice to retrain, by the policy or an operator, to a job and its outcome."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -11,19 +11,27 @@ from siftline_central.decisions.rollout import Releaser
 from siftline_central.decisions.schedule import consult, load_policy
 from siftline_central.decisions.watch import Watch
 from siftline_central.fleet import Fleet
-from siftline_central.jobs import JobFailed, JobResult, TrainJob, plan_job
-from siftline_central.store import commands
+from siftline_central.jobs import JobFailed, TrainJob, plan_job
 from siftline_central.store.commands import Outcome
 from siftline_central.store.database import Store
 from siftline_central.store.journal import Entry, Kind
-from siftline_central.store.records import JobRecord
+from siftline_central.store.records import JobRecord, Trained, Tuned
 from siftline_common.units import format_duration
+
+
+class Request(NamedTuple):
+    """For a release that does not wait until it pays. `answer` is told the outcome and the time."""
+
+    answer: Callable[[Outcome, float], None]
+    canary: bool
+    tuned: Tuned | None = None
+    reason: str = "the operator asked for it"
 
 
 class _Running(NamedTuple):
     job: TrainJob
     record: JobRecord
-    asked: dict[int, commands.Retrain]  # by the numbers of the commands that it will answer
+    asked: list[Request]
 
 
 class Retraining:
@@ -46,18 +54,25 @@ class Retraining:
         self._releaser = releaser
         self._deciding = deciding
         self._policy = load_policy(settings.retraining.policy)
-        self._last_job = store.history.last_job()
+        self.last_job = store.history.last_job()
         self._running: _Running | None = None
-        self._asked: dict[int, commands.Retrain] = {}  # these wait for the next job
+        self._asked: list[Request] = []  # these wait for the next job
+        self._tuning = False
 
-    def ask(self, number: int, command: commands.Retrain) -> None:
-        self._asked[number] = command
+    @property
+    def idle(self) -> bool:
+        return not (self._running or self._asked)
 
-    def poll(self, now: float, wall: float) -> TrainJob | None:
+    def ask(self, request: Request) -> None:
+        self._asked.append(request)
+
+    def poll(self, now: float, wall: float, *, tuning: bool) -> TrainJob | None:
+        """While the tuner is `tuning`, no retrain begins."""
+        self._tuning = tuning
         if self._asked and self._releaser.rollout.pinned:
             mistake = f"release {self._releaser.rollout.current} is pinned; unpin it first"
-            self._answer(self._asked, Outcome(mistake=mistake))
-            self._asked = {}
+            while self._asked:
+                self._asked.pop().answer(Outcome(mistake=mistake), wall)
         self._releaser.poll(now, wall, deciding=self._deciding)
         retrain = self._decide(now, wall)
         job = self._begin_job(retrain) if retrain else None
@@ -81,8 +96,8 @@ class Retraining:
             self._releaser.poll(now, wall, deciding=True)
             if period and period.release == self._releaser.rollout.current:
                 choice = self._choose(period.number, wall)
-        if self._asked and not self._running:
-            return Entry(wall, Kind.RETRAIN, current, "the operator asked for it")
+        if self._asked and not (self._running or self._tuning):
+            return Entry(wall, Kind.RETRAIN, current, self._asked[0].reason)
         if self._periodic_in_s(wall) <= 0 and not (self._busy() or self._lacking()):
             every = format_duration(self._settings.retraining.every_s)
             return Entry(wall, Kind.RETRAIN, current, f"one is due every {every}")
@@ -115,40 +130,69 @@ class Retraining:
             return "it is pinned"
         if self._running:
             return f"release {self._running.job.number} is in training"
+        if self._tuning:
+            return "the tuner is at work"
         return f"release {rollout.candidate} is with the canary" if rollout.canary else ""
 
     def _lacking(self) -> str:
-        new = self._store.samples.labels_taken() - self._last_job.labels_taken
+        new = self._store.samples.labels_taken() - self.last_job.labels_taken
         least = self._settings.retraining.min_new_labels
         return f"{new} labels are new, and a retrain waits for {least}" if new < least else ""
 
     def _periodic_in_s(self, wall: float) -> float:
         every_s = self._settings.retraining.every_s if self._deciding else math.inf
         # A calendar that was set back must not put retraining off until it catches up.
-        return every_s - abs(wall - self._last_job.began_at)
+        return every_s - abs(wall - self.last_job.began_at)
+
+    def plan(self, tuned: Tuned | None = None) -> TrainJob:
+        """The job of a retrain now: by `tuned`, or else by the recipe of the serving release."""
+        fleet, serving = self._fleet, self._store.history.release(self._releaser.rollout.current)
+        uplink_bytes = sum(site.uplink_bytes for site in fleet.sites)
+        job = plan_job(
+            self._settings,
+            fleet.highest_release + 1,
+            serving.number,
+            uplink_bytes / fleet.seen if fleet.seen else 0,
+            tuned or (serving.tuned and replace(serving.tuned, most_loss=None)),
+        )
+        sites = [site for site in fleet.sites if site.least_seen]
+        weights = self._settings.synopsis.named_weights
+        return replace(
+            job,
+            left_out=self._releaser.left_out,
+            lopsided=tuple(site.number for site in sites if site.lopsided),
+            sites=len(sites),
+            site_weights=tuple((s.number, weights[s.name]) for s in sites if s.name in weights),
+        )
 
     def _begin_job(self, retrain: Entry) -> TrainJob:
-        number, left_out = self._fleet.highest_release + 1, self._releaser.left_out
+        tuned = self._asked[0].tuned if self._asked else None
+        asked = [each for each in self._asked if each.tuned == tuned]
+        self._asked = [each for each in self._asked if each.tuned != tuned]
+        job = self.plan(tuned)
+        number, left_out = job.number, job.left_out
         if left_out:
             names = ", ".join(self._fleet.site(span.site).name for span in left_out)
             reason = f"{retrain.reason}; after a harmful release, it leaves out what {names} sent"
             retrain = replace(
                 retrain, reason=f"{reason} while finding far more mistakes than others"
             )
+        if unknown := self._unknown_weights():
+            reason = f"{retrain.reason}; in synopsis.weights, no class or site is named {unknown}"
+            retrain = replace(retrain, reason=reason)
         self._store.journal.note(replace(retrain, release=number))
         self._store.history.set_training(number)
+        labels_taken, drifted = self._store.samples.labels_taken(), self._releaser.rollout.drifted
+        self._running = _Running(job, JobRecord(retrain.at, labels_taken, drifted=drifted), asked)
         self._releaser.begin_cycle()
-        uplink_bytes, seen = sum(site.uplink_bytes for site in self._fleet.sites), self._fleet.seen
-        base = self._releaser.rollout.current
-        job = plan_job(self._settings, number, base, uplink_bytes / seen if seen else 0)
-        sites = [site for site in self._fleet.sites if site.least_seen]
-        lopsided = tuple(site.number for site in sites if site.lopsided)
-        job = replace(job, left_out=left_out, lopsided=lopsided, sites=len(sites))
-        record = JobRecord(retrain.at, self._store.samples.labels_taken())
-        self._running, self._asked = _Running(job, record, self._asked), {}
         return job
 
-    def end_job(self, result: JobResult, wall: float) -> None:
+    def _unknown_weights(self) -> str:
+        """Not an error, as a class or a site may come later."""
+        known = {*self._store.history.newest().classes, *(site.name for site in self._fleet.sites)}
+        return " or ".join(repr(n) for n in self._settings.synopsis.named_weights if n not in known)
+
+    def end_job(self, result: Trained | JobFailed, wall: float) -> None:
         assert self._running is not None
         job, record, asked = self._running
         self._running, rollout, outcome = None, self._releaser.rollout, Outcome(release=job.number)
@@ -157,21 +201,18 @@ class Retraining:
             kind = Kind.REJECT if result.unfit else Kind.FAIL
             self._store.journal.note(Entry(wall, kind, job.number, result.reason))
             # Its labels are still unlearnt, so they count toward the next try.
-            record = JobRecord(record.began_at, self._last_job.labels_taken, result.reason)
+            record = JobRecord(record.began_at, self.last_job.labels_taken, result.reason)
             outcome = Outcome(rejection=result.reason) if result.unfit else Outcome(result.reason)
         elif rollout.pinned or rollout.current != job.base:
             reason = f"release {rollout.current} was chosen while it was in training"
             self._store.journal.note(Entry(wall, Kind.FAIL, job.number, reason))
-            self._asked |= asked
+            self._asked[:0] = asked
             return
         elif objection := self._releaser.consider(
-            result, wall, asked=bool(asked), canary=any(each.canary for each in asked.values())
+            result, wall, asked=bool(asked), canary=any(each.canary for each in asked)
         ):
             outcome = Outcome(rejection=f"release {job.number} was rejected: {objection}")
         self._store.history.add_job(record)
-        self._last_job = record
-        self._answer(asked, outcome)
-
-    def _answer(self, numbers: Iterable[int], outcome: Outcome) -> None:
-        for number in numbers:
-            self._store.commands.finish(number, outcome)
+        self.last_job = record
+        for request in asked:
+            request.answer(outcome, wall)

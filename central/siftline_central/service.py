@@ -13,7 +13,7 @@ from siftline_central.brokers.embedded import start_broker
 from siftline_central.children import Child
 from siftline_central.config import ProjectSettings
 from siftline_central.core import CoordinatorCore, Event
-from siftline_central.jobs import JobFailed, JobResult, TrainJob
+from siftline_central.jobs import CancelJob, Job, JobFailed, JobNews, TrainJob, TrialEnded, TuneJob
 from siftline_central.store import database
 from siftline_central.store.database import Store
 from siftline_common.errors import SiftlineError
@@ -32,32 +32,34 @@ _MESSAGES_PER_COMMIT = 200
 class Trainer:
     """Runs one job at a time in a worker process, which is kept for a while after each."""
 
-    def __init__(self, store_path: Path, listener: Callable[[JobResult], None]) -> None:
+    def __init__(self, store_path: Path, listener: Callable[[JobNews], None]) -> None:
         self._store_path = store_path
         self._listener = listener
         self._worker: Child | None = None
-        self._replies: queue.SimpleQueue[JobResult | None] = queue.SimpleQueue()
+        self._replies: queue.SimpleQueue[JobNews | None] = queue.SimpleQueue()
         self._idle_since: float | None = time.monotonic()
 
-    def start(self, job: TrainJob) -> None:
+    def start(self, job: Job) -> None:
         if self._worker is None or self._worker.exit_code is not None:
             self.close()
             self._replies = queue.SimpleQueue()
             module = "siftline_central.training.worker"
-            self._worker = Child(module, [str(self._store_path)], JobResult, self._replies.put)
+            self._worker = Child(module, [str(self._store_path)], JobNews, self._replies.put)
         self._idle_since = None
         self._worker.send(job)
 
     def poll(self) -> None:
-        if self._idle_since is not None:
-            if time.monotonic() - self._idle_since > _IDLE_WORKER_S:
-                self.close()
-        elif self._worker and not self._replies.empty():
-            self._idle_since = time.monotonic()
-            died = JobFailed(f"the training worker ended with code {self._worker.exit_code}")
-            self._listener(self._replies.get() or died)
+        if self._idle_since is not None and time.monotonic() - self._idle_since > _IDLE_WORKER_S:
+            self.close()
+        while self._worker and self._idle_since is None and not self._replies.empty():
+            died = f"the training worker ended with code {self._worker.exit_code}"
+            news = self._replies.get() or JobFailed(died, crashed=True)
+            self._listener(news)
+            if not isinstance(news, TrialEnded):
+                self._idle_since = time.monotonic()
 
     def close(self) -> None:
+        """End the worker, and any job with it."""
         if self._worker is not None:
             self._worker.close()
             self._worker = None
@@ -139,8 +141,10 @@ def _serve_core(
         events: list[Event] = []
         while not done():
             for action in core.step(events, time.monotonic(), wall()):
-                if isinstance(action, TrainJob):
+                if isinstance(action, TrainJob | TuneJob):
                     trainer.start(action)
+                elif isinstance(action, CancelJob):
+                    trainer.close()
                 elif online:
                     transport.send(action)
             trainer.poll()

@@ -26,7 +26,7 @@ def read_status(folder: Path) -> dict[str, Any]:
         rollout, job = store.history.rollout(), store.history.last_job()
         release = store.history.release(rollout.current)
         candidate = store.history.release(rollout.candidate) if rollout.candidate else None
-        journal = store.journal
+        journal, study = store.journal, store.studies.latest()
         entries = journal.entries(last=_DECISIONS, keeps=False) | journal.entries(last=_DECISIONS)
         samples, labelled, audits = store.samples.counts()
         running = is_owned(folder)
@@ -41,6 +41,9 @@ def read_status(folder: Path) -> dict[str, Any]:
             "metric": release.metric.title,
             "score": release.score,
             "pinned": rollout.pinned,
+            "tuned": release.tuned and release.tuned.choice.describe(),
+            "study": study
+            and {"study": study.number, "stage": study.stage, "outcome": study.outcome},
             "candidate": candidate
             and {
                 "release": candidate.number,
@@ -83,6 +86,10 @@ def print_status(status: dict[str, Any]) -> None:
         f"{status['audit_samples']:,} audit; {status['new_labels']:,} labels are new",
         f"Fidelity at sites that are short of bytes: {status['fidelity']}",
     ]
+    if status["tuned"]:
+        lines.append(f"The tuner's recipe: {status['tuned']}")
+    if study := status["study"]:
+        lines.append(f"Study {study['study']}: {study['outcome'] or study['stage']}")
     if status["pinned"]:
         lines.append(f"Release {status['release']} is pinned")
     if candidate := status["candidate"]:

@@ -66,6 +66,10 @@ def load_settings(
         raise InputError(f"{place}{key.rstrip('`')}{': ' if key else ''}{cause}") from error
 
 
+def changed_settings(settings: Settings, changes: dict[str, str]) -> Settings:
+    return load_settings(type(settings), None, (msgspec.structs.asdict(settings) | changes).items())
+
+
 def parse_overrides(pairs: Iterable[str]) -> list[tuple[str, Any]]:
     overrides = []
     for pair in pairs:

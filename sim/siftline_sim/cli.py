@@ -137,13 +137,13 @@ def run(file: Path | None, out: Path, **given: Any) -> None:
     metavar="N",
     help="Seeds for each arm.",
 )
+@click.option("--cluster", metavar="ADDRESS", help="A Dask scheduler to spread the runs over.")
 def compare(file: Path | None, out: Path, seeds: int, **given: Any) -> None:
     """Compare selectors and budgets on the same splits. Writes report.html and results.csv.
 
     --selector, --share, --uplink and --budget repeat, and every pairing is an arm. Without
     --selector, the arms are auto and random.
     """
-    from msgspec.structs import replace
     from rich.console import Console
 
     from siftline_sim.plan import make_plan
@@ -163,18 +163,10 @@ def compare(file: Path | None, out: Path, seeds: int, **given: Any) -> None:
         scenario.settings(sites)  # a mistake in the last arm should not wait for all the others
     out.mkdir(parents=True, exist_ok=True)
 
+    from siftline_sim.arms import run_arms
     from siftline_sim.comparison import comparison_table, write_comparison
-    from siftline_sim.engine import simulate
-    from siftline_sim.output import progress_bar
-    from siftline_sim.results import Result
 
-    results: dict[str, list[Result]] = {arm: [] for arm in arms}
-    for offset in range(seeds):
-        for arm, scenario in arms.items():
-            seeded = replace(scenario, seed=scenario.seed + offset)
-            with progress_bar(f"{arm}, seed {seeded.seed}") as progress:
-                outcome = simulate(seeded, make_plan(data.train, seeded), data, progress)
-            results[arm].append(outcome.result)
+    results = run_arms(arms, seeds, data)
     Console().print(comparison_table(write_comparison(results, out)))
     click.echo(f"Report: {out / 'report.html'}")
 

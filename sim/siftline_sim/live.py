@@ -15,6 +15,7 @@ import msgspec
 from siftline_central.children import Child
 from siftline_central.project import open_store
 from siftline_central.store.commands import Command, LabelSamples, Retrain
+from siftline_central.store.studies import Stage
 from siftline_common.errors import SiftlineError
 from siftline_common.schema import Array
 from siftline_sim.fleet import Answered, Deployment, SiteView
@@ -126,7 +127,11 @@ class LiveFleet:
     def _catch_up(self) -> None:
         """Wait until the coordinator has taken a turn, and has finished any job that it began."""
         self.command(LabelSamples([]))
-        self._wait(lambda: self._store.history.training() is None)
+        self._wait(lambda: not self._working())
+
+    def _working(self) -> bool:
+        training, study = self._store.history.training(), self._store.studies.latest()
+        return training is not None or (study is not None and study.stage is not Stage.ENDED)
 
     def _wait(self, done: Callable[[], bool]) -> None:
         while not done():

@@ -193,7 +193,7 @@ def load_scenario(path: Path | None, options: Iterable[tuple[str, Any]]) -> Scen
         own = anchored(written, path.parent)
         defaults.append(("retraining.policy", own.retraining.policy))
         defaults.append(("drift.detector", own.drift.detector))
-        defaults.append(("synopsis.kind", own.synopsis.kind))
+        defaults += [("synopsis.kind", own.synopsis.kind), ("tuning.score", own.tuning.score)]
         defaults += [(f"model.{k}", getattr(own.model, k)) for k in ("name", "weights", "classes")]
         if keys.intersection(LIMITS):
             defaults += [(limit, None) for limit in LIMITS]

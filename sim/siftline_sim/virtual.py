@@ -7,11 +7,11 @@ from pathlib import Path
 
 from siftline_central import core as central
 from siftline_central.core import CoordinatorCore
-from siftline_central.jobs import TrainJob
+from siftline_central.jobs import CancelJob, Job, JobNews, TrainJob, TuneJob
 from siftline_central.store import database
 from siftline_central.store.commands import Command
 from siftline_central.store.database import Store
-from siftline_central.training.job import attempt_job
+from siftline_central.training.attempts import attempt
 from siftline_common.protocol.framing import Broker
 from siftline_common.release.runtime import Model, ModelLoader
 from siftline_common.schema import Array
@@ -89,6 +89,7 @@ class VirtualCoordinator:
         self._rng = random.Random(fleet.rng.getrandbits(64))
         self._alarm = Alarm(fleet.clock, self.step)
         self.store = Store(fleet.deployment.folder / database.FILE, durable=False)
+        self._job: Job | None = None
         self._boot()
         endpoint = self._core.topics.coordinator(Broker("simulated", 0))
         near = Link(delay="1ms")
@@ -101,29 +102,38 @@ class VirtualCoordinator:
     def step(self, *events: central.Event) -> None:
         clock = self._fleet.clock
         for action in self._core.step(events, clock.now, clock.now):
-            if isinstance(action, TrainJob):
+            if isinstance(action, TrainJob | TuneJob):
                 self._train(action)
+            elif isinstance(action, CancelJob):
+                self._job = None
             else:
                 self.link.send(action)
         self._alarm.set(self._core.wake_at)
 
-    def _train(self, job: TrainJob) -> None:
-        asker, trained, clock = self._core, attempt_job(self.store, job), self._fleet.clock
-        self.training = True
+    @property
+    def training(self) -> bool:
+        return self._job is not None
 
-        def deliver() -> None:
-            if asker is self._core:  # a restart ends the worker too
-                self.training = False
-                self.step(trained)
+    def _train(self, job: Job) -> None:
+        news: list[JobNews] = []
+        news.append(attempt(self.store, job, news.append))
+        self._job, clock = job, self._fleet.clock
 
-        clock.at(clock.now + self._fleet.scenario.train_time_s, deliver)
+        def deliver(count: int) -> None:
+            if self._job is job:  # a restart ends the worker too
+                self._job = job if count < len(news) else None
+                self.step(news[count - 1])
+
+        for count in range(1, len(news) + 1):
+            at = clock.now + self._fleet.scenario.train_time_s * count / len(news)
+            clock.at(at, functools.partial(deliver, count))
 
     def _boot(self) -> None:
         settings, now = self._fleet.deployment.settings, self._fleet.clock.now
         self._core = CoordinatorCore(
             self.store, settings, now, self._rng, load_model=self._fleet.load_model
         )
-        self.training = False
+        self._job = None
         self._alarm.set(now)
 
 

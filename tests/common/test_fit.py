@@ -2,10 +2,12 @@ import numpy as np
 import pytest
 import torch
 
+from siftline_common.errors import InputError
 from siftline_common.learning.augment import augment
-from siftline_common.learning.course import Course
+from siftline_common.learning.course import Course, Synopsis
 from siftline_common.learning.fit import fit, repeatable
 from siftline_common.learning.networks import Network
+from siftline_common.learning.optimiser import Optimiser
 from siftline_common.learning.settings import TrainingSettings
 from siftline_common.schema import Column, Images, Schema, Sequences, Table
 from tests.recipes import recipe
@@ -101,6 +103,69 @@ def test_a_warm_start_takes_more_steps_the_more_samples_are_answered_wrongly(mon
         return len(taken)
 
     assert [steps(wrong) for wrong in (0, 64, 128)] == [10, 32, 40]
+
+
+def test_each_epoch_trains_on_its_own_synopsis():
+    def draw():
+        drawn.append(len(drawn))
+        return Synopsis(np.full((8, 1), drawn[-1], np.float32), np.arange(8) % 2, np.arange(8))
+
+    network, drawn, seen = network_for(NUMBER), [], []
+    network.register_forward_pre_hook(lambda _, batch: seen.append(batch[0].nanmedian().item()))
+    fit(network, Course(draw(), 99, draw), TrainingSettings(steps=6, batch_size=4), seed=0)
+    assert seen == [0, 0, 1, 1, 2, 2]
+
+
+def test_the_whole_schedule_fits_the_time_limit(monkeypatch):
+    monkeypatch.setattr("time.perf_counter", lambda: len(rates))  # a second a step
+    monkeypatch.setattr(Optimiser, "step", lambda _, rate: rates.append(rate))
+    rates, settings = [], TrainingSettings(steps=100, time_limit="40s", learning_rate=1)
+    fit(network_for(NUMBER), Course.whole(*rows_by_sign(100, 0)), settings, seed=0)
+    assert len(rates) == 40
+    assert rates[-1] == pytest.approx(1 / 40 / 0.9)
+
+
+def rows_by_sign(count, seed):
+    """A fifth of the labels are wrong."""
+    random = np.random.default_rng(seed)
+    inputs = random.normal(size=(count, 1)).astype(np.float32)
+    return inputs, ((inputs[:, 0] > 0) ^ (random.random(count) < 0.2)).astype(np.int64)
+
+
+def test_a_training_to_convergence_ends_by_itself_with_the_rule_learnt():
+    network, heard = network_for(NUMBER), []
+    first, check = (Course.whole(*rows_by_sign(640, seed)).first for seed in (0, 1))
+    settings = TrainingSettings(steps="converge", epochs=1)
+    fit(network, Course(first, 640, check=check), settings, seed=0, watcher=heard.append)
+    assert heard[-1].done == 1
+    assert 5 < heard[-1].epochs < 100
+    assert network(torch.tensor([[-1.0], [1.0]]))[0].argmax(dim=1).tolist() == [0, 1]
+
+
+def test_a_watcher_hears_of_each_tenth_and_changes_nothing():
+    def trained(watcher):
+        with repeatable(0, 1):
+            network = network_for(Images((12, 12)))
+            fit(
+                network,
+                Course.whole(*bars(64, 0)),
+                TrainingSettings(steps=20),
+                seed=0,
+                watcher=watcher,
+            )
+        return network.head.weight
+
+    def watch(progress):
+        heard.append((progress.steps, progress.probabilities(bars(3, 0)[0]).shape))
+
+    heard = []
+    assert torch.equal(trained(watch), trained(None))
+    assert heard == [(steps, (3, 2)) for steps in range(2, 21, 2)]
+
+
+def test_a_missing_device_is_named():
+    with pytest.raises(InputError, match=r"training\.device: 'cuda:99'"):
+        batch_sizes(NUMBER, 4, device="cuda:99")
 
 
 def test_large_samples_train_in_smaller_batches():

@@ -5,6 +5,7 @@ from contextlib import closing
 import numpy as np
 import onnxruntime
 import pytest
+from distributed import LocalCluster
 
 from tests.relay import Relay
 from tests.rigs import QUICK, command, write_bars
@@ -52,6 +53,27 @@ def test_compare_writes_a_row_for_each_arm_seed_and_round(bars, tmp_path):
     assert len(rows) == 2 * 2 * 2
     assert rows["margin", "1", "0"]["accuracy"] == rows["random", "1", "0"]["accuracy"]
     assert "margin" in done.stdout
+
+
+def test_compare_gives_the_same_results_on_a_cluster(bars, tmp_path):
+    def compare(out, *options):
+        command(
+            "sim", "compare", "--data", bars, "--out", out, "--sites", 1, "--rounds", 1,
+            "--seeds", 1, "--share", 0.1, *QUICK, *options,
+        )  # fmt: skip
+        with (out / "results.csv").open() as file:
+            return [row | {"train_seconds": None} for row in csv.DictReader(file)]
+
+    with LocalCluster(
+        n_workers=1,
+        threads_per_worker=2,
+        host="127.0.0.1",
+        scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+        dashboard_address=None,
+    ) as cluster:
+        spread = compare(tmp_path / "spread", "--cluster", cluster.scheduler_address)
+        assert cluster.scheduler.n_tasks >= 2
+    assert spread == compare(tmp_path / "here")
 
 
 def test_the_demo_improves_a_model_for_fewer_bytes_than_sending_everything(tmp_path):

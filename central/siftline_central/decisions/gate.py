@@ -119,6 +119,10 @@ def _objections(
     for outcomes, spare in ((evidence.fresh + evidence.canary, 0), (held_out(release), leeway)):
         if (found := compare(release, outcomes)) and found.gain + spare < -clear * found.error:
             yield f"its {title} is clearly worse: {found}"
+    most_loss = release.tuned.most_loss if release.tuned else None
+    found = compare(release, evidence.older + evidence.fresh)
+    if most_loss is not None and found and -found.gain - leeway > most_loss:
+        yield f"it gives up more {title} than tuning.max_loss allows: {found}"
     if harm := (
         harmed_class(release, evidence.fresh + evidence.canary)
         or harmed_class(release, held_out(release), spare_mistakes / 2)

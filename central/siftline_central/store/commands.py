@@ -19,6 +19,18 @@ class Retrain(msgspec.Struct, frozen=True, tag=True):
     canary: bool = False
 
 
+class Tune(msgspec.Struct, frozen=True, tag=True):
+    changes: dict[str, str] = {}  # to the `[tuning]` settings, for this study
+    canary: bool = False
+
+
+class Deploy(msgspec.Struct, frozen=True, tag=True):
+    """Retrain by one of the best candidates of the latest study."""
+
+    rank: int = 1
+    canary: bool = False
+
+
 class Rollback(msgspec.Struct, frozen=True, tag=True):
     """Withdraw the serving release, for this one or else the one before."""
 
@@ -39,7 +51,7 @@ class LabelSamples(msgspec.Struct, frozen=True, tag=True):
     labels: list[tuple[int, str]]  # by position in the store
 
 
-Command = AddSite | Retrain | Rollback | Pin | Unpin | LabelSamples
+Command = AddSite | Retrain | Tune | Deploy | Rollback | Pin | Unpin | LabelSamples
 
 
 class Outcome(msgspec.Struct, frozen=True):
@@ -70,7 +82,7 @@ class CommandQueue:
 
     def finish(self, number: int, outcome: Outcome) -> None:
         self._database.execute(
-            "UPDATE commands SET command = x'', outcome = ? WHERE number = ?",
+            "UPDATE commands SET command = x'', outcome = ? WHERE number = ? AND outcome IS NULL",
             [msgspec.msgpack.encode(outcome), number],
         )
         self._database.execute(
@@ -80,5 +92,5 @@ class CommandQueue:
 
     def outcome(self, number: int) -> Outcome | None:
         query = "SELECT outcome FROM commands WHERE number = ?"
-        content = self._database.execute(query, [number]).fetchone()[0]
-        return msgspec.msgpack.decode(content, type=Outcome) if content else None
+        row = self._database.execute(query, [number]).fetchone()
+        return msgspec.msgpack.decode(row[0], type=Outcome) if row and row[0] else None

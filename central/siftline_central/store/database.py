@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from siftline_central.store import history
+from siftline_central.store import history, studies
 from siftline_central.store.commands import CommandQueue
 from siftline_central.store.history import History
 from siftline_central.store.journal import Journal
@@ -45,6 +45,7 @@ CREATE TRIGGER samples_labelled AFTER UPDATE OF label ON samples BEGIN
 END;
 
 {history.TABLES}
+{studies.TABLES}
 CREATE TABLE jobs (number INTEGER PRIMARY KEY, record BLOB NOT NULL);
 CREATE TABLE periods (number INTEGER PRIMARY KEY, record BLOB NOT NULL);
 CREATE TABLE decisions (number INTEGER PRIMARY KEY, kind TEXT NOT NULL, record BLOB NOT NULL);
@@ -93,6 +94,7 @@ class Store:
         self.sites = SiteStore(database)
         self.history = History(database)
         self.journal = Journal(database)
+        self.studies = studies.StudyStore(database)
         self.commands = CommandQueue(database)
 
     def close(self) -> None:

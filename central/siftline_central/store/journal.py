@@ -15,6 +15,7 @@ class Kind(enum.StrEnum):
     DRIFT = "drift"
     KEEP = "keep"
     RETRAIN = "retrain"
+    TUNE = "tune"
     FAIL = "fail"
     REJECT = "reject"
     WAIT = "wait"

@@ -5,6 +5,7 @@ import enum
 import msgspec
 
 from siftline_central.store.files import Files
+from siftline_central.tuning.records import Choice
 from siftline_common.metric import Metric
 from siftline_common.protocol.messages import Offer
 from siftline_common.protocol.reports import Duel
@@ -32,6 +33,18 @@ class Concept(msgspec.Struct, frozen=True):
 
     release: int = 0
     known_at: int = 0
+
+
+class Tuned(msgspec.Struct, frozen=True):
+    """A recipe from the tuner. It holds for later retrains, while the settings stay as `over`.
+
+    `most_loss` is of the metric, for the one release that deploys it without an operator's choice.
+    """
+
+    choice: Choice
+    study: int
+    over: str
+    most_loss: float | None = None
 
 
 class Evidence(msgspec.Struct, frozen=True):
@@ -63,6 +76,8 @@ class Release(msgspec.Struct, kw_only=True):
     outdated_samples: int  # left out after a change of concept
     labels_taken: int  # by the store, when it was trained
     train_seconds: float
+    learn_seconds: float = 0  # the part of that in the training loop
+    tuned: Tuned | None = None
     score: float | None
     scored_on: int
     evidence: Evidence
@@ -95,6 +110,7 @@ class JobRecord(msgspec.Struct, frozen=True):
     began_at: float
     labels_taken: int
     failure: str = ""
+    drifted: bool = False  # conditions had changed since the job before
 
 
 class Canary(msgspec.Struct, frozen=True):

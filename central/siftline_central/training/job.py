@@ -1,4 +1,4 @@
-"""Carrying out one training job against the store. The worker and the simulator both run this."""
+"""Carrying out one training job against the store."""
 
 import time
 
@@ -6,7 +6,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from siftline_central.decisions.fidelity import choose_fidelity, trial_rows
-from siftline_central.jobs import JobFailed, JobResult, TrainJob
+from siftline_central.jobs import TrainJob
 from siftline_central.store.database import Store
 from siftline_central.store.records import Concept, Flips, Release, Trained
 from siftline_central.training.augmentation import flips_help
@@ -15,7 +15,6 @@ from siftline_central.training.learners import learner_for
 from siftline_central.training.material import Part, gather
 from siftline_central.training.packages import make_packages
 from siftline_central.training.thresholds import find_offsets
-from siftline_common.errors import ReleaseError
 from siftline_common.protocol.messages import Offer
 from siftline_common.release.manifest import Conduct
 from siftline_common.schema import Schema
@@ -23,13 +22,6 @@ from siftline_common.site_settings import LOSSLESS
 from siftline_common.summaries.views import fit_views
 
 _FEW = 30  # samples of a class; with fewer, too few are held out for it to veto flips
-
-
-def attempt_job(store: Store, job: TrainJob) -> JobResult:
-    try:
-        return run_job(store, job)
-    except ReleaseError as error:
-        return JobFailed(str(error), unfit=True)
 
 
 def run_job(store: Store, job: TrainJob) -> Trained:
@@ -54,12 +46,14 @@ def run_job(store: Store, job: TrainJob) -> Trained:
         concept = Concept(job.number, material.last_position)
     views = serving.conduct.views if serving else fit_views(layout, taught.inputs)
     recipe = replace(job.recipe, training=replace(job.recipe.training, flips=flips.used))
+    learning_began = time.perf_counter()
     learnt = learner_for(recipe, store.folder).learn(
         material.course,
         schema,
         seed=seed,
         weights=history.weights(base.number) if base else None,
     )
+    learn_seconds = time.perf_counter() - learning_began
     conduct = Conduct(metric, views=views, concept=concept.release)
     if metric.name != "accuracy":
         plain = loader.load(learnt.release(job.number))
@@ -87,6 +81,8 @@ def run_job(store: Store, job: TrainJob) -> Trained:
         outdated_samples=material.outdated,
         labels_taken=labels_taken,
         train_seconds=time.perf_counter() - began,
+        learn_seconds=learn_seconds,
+        tuned=job.tuned,
         score=score,
         scored_on=len(material.measured.targets),
         evidence=evidence,

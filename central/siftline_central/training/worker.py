@@ -6,22 +6,22 @@ from contextlib import closing
 from pathlib import Path
 
 from siftline_central.children import Parent
-from siftline_central.jobs import JobFailed, JobResult, TrainJob
+from siftline_central.jobs import Job, JobFailed, JobResult
 from siftline_central.store.database import Store
 from siftline_central.store.records import Trained
 from siftline_common.errors import SiftlineError
 
 
 def main(path: Path) -> None:
-    parent: Parent[TrainJob] = Parent(TrainJob)
+    parent: Parent[Job] = Parent(Job)
     # Torch takes seconds to load, and the worker must be able to end with its parent meanwhile.
-    from siftline_central.training.job import attempt_job
+    from siftline_central.training.attempts import attempt
 
     for job in parent.requests():
         result: JobResult
         try:
             with closing(Store(path)) as store:
-                result = attempt_job(store, job)
+                result = attempt(store, job, parent.reply)
                 if isinstance(result, Trained):
                     result = store.history.lightened(result)
         except SiftlineError as error:

@@ -1,0 +1,194 @@
+"""From `tune` or drift to a tuned release, with real cores at both ends."""
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+from siftline_central.jobs import JobFailed, plan_job
+from siftline_central.store.commands import Deploy, Outcome, Pin, Retrain, Rollback, Tune
+from siftline_central.store.studies import Stage
+from siftline_central.training import study_job
+from siftline_central.tuning.records import Candidate, Choice, Findings, Trial
+from siftline_common.errors import SiftlineError
+from siftline_sim import virtual
+from tests.rigs import points
+
+SMALL = Choice(size=320, epochs=60, family="dense", depth=1, width=4)
+OTHER = Choice(size=320, epochs=70, family="dense", depth=2, width=5)
+
+
+class Search:
+    """Stands in for the tuner: three trials, and the findings that a test wants."""
+
+    def __init__(self):
+        self.calls, self.top, self.improves = [], [SMALL, OTHER], True
+
+    def __call__(self, ground, recipe, settings, *, done, earlier, seed, hear):
+        self.calls.append({"ground": ground, "done": done, "earlier": earlier, "set": settings})
+        for _ in range(3 - len(done)):
+            hear(Trial(SMALL, "done", 0.9, 0.2, 1.0))
+        top = tuple(Candidate(each, 0.9 - i / 5, 0.2, 1.0, 0) for i, each in enumerate(self.top))
+        return Findings(top, top, None, self.improves)
+
+
+@pytest.fixture
+def search(monkeypatch):
+    monkeypatch.setattr(study_job, "search", stand_in := Search())
+    return stand_in
+
+
+@pytest.fixture
+def project(rig):
+    def make(**options):
+        defaults = {"initial": 400, "gate__held_out": 0.2, "tuning__max_loss": 5}
+        return rig(data=points(500), **defaults | options)
+
+    return make
+
+
+def ask(rig, command, *, wait=True):
+    number = rig.store.commands.submit(command)
+    rig.fleet.coordinator.step()
+    if wait:
+        rig.wait(120)
+    return lambda: rig.store.commands.outcome(number)
+
+
+def recipe_of(rig):
+    tuned = rig.store.history.current().tuned
+    return tuned and tuned.choice
+
+
+def test_the_best_candidate_reaches_sites_and_later_retrains_follow_it(project, search):
+    rig = project()
+    assert ask(rig, Tune())() == Outcome()
+    assert (rig.serving(), recipe_of(rig)) == ({2}, SMALL)
+    assert rig.decided() == ["tune", "retrain", "issue", "tune"]
+    rig.retrain()
+    assert (rig.serving(), recipe_of(rig)) == ({3}, SMALL)
+    assert rig.site.core.model.run(points(1).inputs)[1].shape == (1, 4 * SMALL.width)
+
+
+def test_trials_are_judged_on_samples_that_they_do_not_train_on(project, search):
+    ask(project(), Tune())
+    ground = search.calls[0]["ground"]
+    assert (len(ground.pool), len(ground.check)) == (320, 80)
+    assert not np.intersect1d(ground.pool.keys, ground.check.keys).size
+
+
+def test_a_rollback_or_an_edit_by_hand_ends_a_tuned_recipe(project, search):
+    rig = project()
+    ask(rig, Tune())
+    settings, tuned = rig.fleet.deployment.settings, rig.store.history.current().tuned
+    assert plan_job(settings, 3, 2, tuned=tuned).recipe.model.width == SMALL.width
+    edited = replace(settings, model=replace(settings.model, width=7))
+    assert plan_job(edited, 3, 2, tuned=tuned).recipe == edited.recipe
+    ask(rig, Rollback())
+    rig.retrain()
+    assert (rig.serving(), recipe_of(rig)) == ({3}, None)
+
+
+def test_candidates_can_wait_for_the_operator(project, search):
+    rig = project()
+    assert "no candidates" in ask(rig, Deploy(1))().mistake
+    ask(rig, Tune({"deploy": "ask", "epochs": "2..3"}))
+    assert (rig.serving(), search.calls[0]["set"].epochs) == ({1}, "2..3")
+    assert "has 2 candidate" in ask(rig, Deploy(3))().mistake
+    assert ask(rig, Deploy(2))().release == 2
+    assert (rig.serving(), recipe_of(rig)) == ({2}, OTHER)
+
+
+def test_a_recipe_that_is_no_better_is_not_deployed(project, search):
+    rig, search.improves = project(), False
+    ask(rig, Tune())
+    assert rig.serving() == {1}
+    assert "no candidate is clearly better" in rig.store.studies.latest().outcome
+
+
+def test_a_candidate_that_loses_more_than_allowed_is_rejected(project, search, monkeypatch):
+    monkeypatch.setattr("siftline_central.decisions.gate.CLEAR", 100)  # the rest of the gate
+    rig, search.top = project(), [replace(SMALL, size=2, epochs=1)]
+    ask(rig, Tune())
+    assert rig.serving() == {1}
+    assert "tuning.max_loss" in rig.store.studies.latest().outcome
+
+
+def test_a_pinned_release_is_not_replaced(project, search):
+    rig = project()
+    ask(rig, Pin())
+    ask(rig, Tune())
+    assert rig.serving() == {1}
+    assert "pinned" in rig.store.studies.latest().outcome
+
+
+def test_a_bad_range_is_the_operators_mistake(project):
+    assert "runs backwards" in ask(project(), Tune({"epochs": "9..1"}))().mistake
+
+
+def test_too_few_held_out_samples_are_named(project, search):
+    assert "needs 10, and there are 0" in ask(project(gate__held_out=0), Tune())().failure
+
+
+def test_a_study_resumes_after_a_restart_and_warms_the_next(project, search):
+    rig = project(train_time="40s")
+    outcome = ask(rig, Tune({"deploy": "ask"}), wait=False)
+    rig.wait(25)
+    rig.fleet.coordinator.restart()
+    rig.wait(100)
+    assert outcome() == Outcome()
+    assert [len(call["done"]) for call in search.calls] == [0, 2]
+    assert len(rig.store.studies.trials(1)) == 3
+    ask(rig, Tune())
+    assert (search.calls[2]["done"], len(search.calls[2]["earlier"])) == ([], 3)
+
+
+def test_a_worker_that_dies_costs_a_study_only_if_it_gets_nowhere(project, search, monkeypatch):
+    def die(store, job, hear):
+        if len(store.studies.trials(job.study)) < 2:
+            hear(study_job.TrialEnded(Trial(SMALL, "failed")))
+        return JobFailed("it died", crashed=True)
+
+    rig = project()
+    monkeypatch.setattr(virtual, "attempt", die)
+    assert ask(rig, Tune())().failure == "it died"
+    assert len(rig.store.studies.trials(1)) == 2
+
+
+def test_a_cancelled_study_frees_the_worker(project, search):
+    rig = project(train_time="1h")
+    ask(rig, Tune())
+    retrained = ask(rig, Retrain())
+    assert rig.decided() == ["tune"]
+    with rig.store.transaction:
+        rig.store.commands.finish(rig.store.studies.latest().command, Outcome("cancelled"))
+    rig.fleet.coordinator.step()
+    rig.wait(3700)
+    assert (rig.store.studies.latest().stage, retrained().release) == (Stage.ENDED, 2)
+    assert recipe_of(rig) is None
+
+
+@pytest.mark.parametrize(
+    ("options", "studies"),
+    [
+        ({"tuning__every": "30min"}, 1),
+        ({}, 0),
+        ({"tuning__every": "0s", "tuning__start": "never"}, 0),
+    ],
+)
+def test_drift_starts_a_study_once_it_has_been_answered(project, search, options, studies):
+    rig, search.improves = project(rounds=None, sites=2, share=0.3, **options), False
+    rig.stream(3)
+    assert not search.calls
+    rig.stream(3, lambda _, data: np.where(data.labels == "left", "right", "left"))
+    decided = rig.decided()
+    assert "retrain" in decided
+    assert min(1, len(search.calls)) == studies
+    assert not studies or decided.index("retrain") < decided.index("tune")
+
+
+def test_a_failed_search_is_reported(project, monkeypatch):
+    def fail(*_, **__):
+        raise SiftlineError("no scheduler answers")
+
+    monkeypatch.setattr(study_job, "search", fail)
+    assert ask(project(), Tune())().failure == "no scheduler answers"
