@@ -9,6 +9,7 @@ from siftline_common.schema import Array
 _FEWEST_TO_SPARE = 20  # a smaller class needs every sample for learning
 _MOST_HELD_OUT = 500
 _FOR_FALSE_ALARMS = 3  # times as many, as a rate of one in a hundred takes hundreds to set
+_STOPPING, _STOPPING_SHARE = 20_000, 0.1
 
 
 def evenly(targets: Array, most: int, rng: np.random.Generator) -> Array:
@@ -28,6 +29,11 @@ def hold_out(labels: Array, share: float, metric: Metric, rng: np.random.Generat
         shares[labels != metric.of] = min(_FOR_FALSE_ALARMS * share, 0.5)
     spare = (targets >= 0) & (counts >= _FEWEST_TO_SPARE)
     return np.asarray(spare & (_places(targets + 1, rng) < np.round(shares * counts)))
+
+
+def stopping_count(samples: int) -> int:
+    """How many of them a training sets aside, to tell when it has converged."""
+    return max(1, min(_STOPPING, int(_STOPPING_SHARE * samples)))
 
 
 def _places(targets: Array, rng: np.random.Generator) -> Array:

@@ -8,6 +8,7 @@ import numpy as np
 from siftline_central.jobs import TrainJob
 from siftline_central.store.samples import SampleStore
 from siftline_central.training.catalogue import Catalogue, list_samples
+from siftline_central.training.portions import stopping_count
 from siftline_common.errors import InputError
 from siftline_common.learning.course import Course, Synopsis
 from siftline_common.learning.synopses import load_drawer
@@ -17,7 +18,6 @@ from siftline_common.summaries.reservoirs import Arrivals
 
 NEW_CLASS_SAMPLES = 3  # so that one mistyped label does not become a class
 _LISTED, _LISTED_SYNOPSES = 200_000, 4
-_CHECKED, _CHECKED_SHARE = 20_000, 0.1
 
 
 @dataclass(frozen=True)
@@ -92,8 +92,7 @@ class Source:
     def course(self) -> Course:
         recipe, check = self._job.recipe, None
         if recipe.training.steps == "converge":
-            count = min(_CHECKED, self.fitting, int(_CHECKED_SHARE * len(self.listed.positions)))
-            check = self._read(max(1, count))
+            check = self._read(min(self.fitting, stopping_count(len(self.listed.positions))))
             self._barred = np.concatenate([self._barred, check.keys])
             self.listed = self._usable(self.listed)
         fresh = recipe.synopsis.fresh and len(self.listed.positions) > self._size

@@ -82,8 +82,9 @@ class Trial(Struct, frozen=True):
 
     `accuracy` is the project's metric, from 0 to 1, and `loss` the cross-entropy; only a trial that
     is done has them. `seconds` is how long a retrain would take: a stopped trial has it by
-    projection, if it got far enough. `wall_s` is what the trial cost. `glimpse` is its plain
-    accuracy on a few samples part of the way through.
+    projection, if it got far enough. They include `overhead_s`, for all besides learning, which
+    differs from study to study. `wall_s` is what the trial cost. `glimpse` is its metric on a few
+    samples part of the way through.
     """
 
     choice: Choice
@@ -97,6 +98,7 @@ class Trial(Struct, frozen=True):
     steps: int = 0
     warm: bool = False
     glimpse: float | None = None
+    overhead_s: float = 0.0
 
 
 class Candidate(Struct, frozen=True):

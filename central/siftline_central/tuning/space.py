@@ -25,6 +25,7 @@ _CONV = FAMILIES.index("conv")
 _KEEP_STEP = 0.125
 _WIDTH_STEP = 4  # vector units waste the rest
 _USUAL_STEPS = 450  # of a recipe that decides its own, until a trial has counted them
+_ALIKE = 0.15  # of the logarithm of the steps
 _JITTER = {SIZE: 0.5, EPOCHS: 0.5, DEPTH: 0.4, WIDTH: 0.4, KEEP: 0.3}  # of the logarithm
 
 
@@ -150,6 +151,12 @@ class Space:
         family = FAMILIES.index(choice.family) if choice.family else -1
         shape = family, choice.depth, choice.width, POOLINGS.index(choice.pooling), choice.keep
         return np.array([size, choice.epochs, *shape, steps, 0], float)
+
+
+def alike(points: Array, others: Array) -> Array:
+    """M×N: whether two points are the same network, trained for about as many steps."""
+    same = (points[:, None, ARCHITECTURE] == others[:, ARCHITECTURE]).all(axis=2)
+    return np.asarray(same & (abs(np.log(points[:, None, STEPS] / others[:, STEPS])) < _ALIKE))
 
 
 def _choice_of(recipe: Recipe, ground: Ground) -> Choice:

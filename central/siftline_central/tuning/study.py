@@ -1,8 +1,9 @@
 """A study: `ask` for a trial, `tell` how it went, and read the `findings`. It owns no clock.
 
-The incumbent comes first. Then each acquisition function nominates the point with the most promise
-for its cost, and the hedge draws one. A point's promise is cut by the chance that it falls below
-the accuracy floor, or fails as its neighbours did. The last trials repeat the leaders.
+The incumbent comes first, and the last study's best second. Then each acquisition function
+nominates the point with the most promise for its cost, and the hedge draws one. A point's promise
+is cut by the chance that it falls below the accuracy floor, or fails as its neighbours did. The
+last trials repeat the leaders.
 """
 
 import math
@@ -18,7 +19,17 @@ from siftline_central.tuning.process import Belief
 from siftline_central.tuning.records import Acquisition, Candidate, Choice, Findings, Trial
 from siftline_central.tuning.score import score_for
 from siftline_central.tuning.settings import TuningSettings
-from siftline_central.tuning.space import DEPTH, FAMILY, KEEP, SIZE, STEPS, WIDTH, Space
+from siftline_central.tuning.space import (
+    DEPTH,
+    FAMILY,
+    KEEP,
+    SIZE,
+    STEPS,
+    WARM,
+    WIDTH,
+    Space,
+    alike,
+)
 from siftline_central.tuning.surrogate import Surrogate
 from siftline_central.tuning.trials import Ground, Order
 from siftline_common.learning.settings import Recipe
@@ -53,9 +64,19 @@ class _Standing:
     floor: float  # of accuracy
     ranking: Array  # those at or above the floor, best first
 
+    @property
+    def top(self) -> list[int]:
+        """The best that differ enough to give the operator a choice, if there are such."""
+        same, rows = alike(self.points, self.points), list[int]()
+        for row in self.ranking:
+            if not same[row, rows].any():
+                rows.append(row)
+        rows = [*rows, *(row for row in self.ranking if row not in rows)][:_TOP]
+        return [row for row in self.ranking if row in rows]
+
 
 class Study:
-    """The same seed and the same trials give the same orders, in any process."""
+    """The same seed and the same calls give the same orders, in any process."""
 
     def __init__(
         self,
@@ -76,6 +97,7 @@ class Study:
             for trial in earlier
             if trial.state == "done" and bool(trial.choice.family) == recipe.model.built_in
         ][-_MOST_EARLIER:]
+        self._known = self._leaders_among(self._earlier)
         self._surrogate = Surrogate(self.space, ground)
         self._pending: list[Choice] = []
         self._hedge = Hedge()
@@ -98,6 +120,8 @@ class Study:
         order: Order | None
         if self.space.incumbent not in asked:
             order = self._order(self.space.incumbent, "incumbent", rng, left_s)
+        elif len(self._known) and (known := self.space.choice(self._known[0])) not in asked:
+            order = self._order(known, "initial", rng, left_s)
         elif any(trial.state == "done" for trial in self.trials):
             order = self._propose(Counter(asked), rng, left_s)
         else:
@@ -122,7 +146,7 @@ class Study:
             # A recipe that outlasted the budget may be far more accurate than any that did not.
             own = (trial for trial in self.trials if trial.choice == self.space.incumbent)
             incumbent, improves = None, any(trial.state == "failed" for trial in own)
-        top = tuple(found[row] for row in standing.ranking[:_TOP])
+        top = tuple(found[row] for row in standing.top)
         return Findings(top, pareto_front(found), incumbent, improves)
 
     def _standing(self) -> _Standing:
@@ -132,19 +156,15 @@ class Study:
         merit, pace = surrogate.predict(points)
         accuracy, seconds = surrogate.accuracy(merit.mean), surrogate.seconds(pace.mean)
         scores = self._score(accuracy, seconds)
-        floor = float(accuracy.max()) - self._settings.max_loss / 100
-        ranking = np.argsort(-scores, kind="stable")
-        ranking = ranking[accuracy[ranking] >= floor]
+        ranking, floor = self._ranked(accuracy, scores)
         return _Standing(list(done), points, merit, pace, accuracy, seconds, scores, floor, ranking)
 
     def _grope(self, asked: list[Choice], rng: np.random.Generator, left_s: float) -> Order | None:
         """With nothing to go by: the last study's best, or else a choice that is probably cheap."""
         if sum(trial.state == "failed" for trial in self.trials) >= _MOST_FAILURES:
             return None
-        known = sorted(self._earlier, key=self._observed_score, reverse=True)[:_LEADERS]
         drawn = self.space.sample(rng, 8)
-        points = [*map(self.space.measured, known), *drawn[np.argsort(drawn[:, STEPS])]]
-        for choice in map(self.space.choice, self.space.snapped(np.array(points))):
+        for choice in map(self.space.choice, [*self._known, *drawn[np.argsort(drawn[:, STEPS])]]):
             if choice not in asked:
                 return self._order(choice, "initial", rng, left_s)
         return None
@@ -190,13 +210,11 @@ class Study:
     ) -> Array:
         """Points to choose among, none of which has been asked for."""
         space = self.space
-        leaders = [*standing.points[standing.ranking[:_LEADERS]]]
-        known = sorted(self._earlier, key=self._observed_score, reverse=True)[:_LEADERS]
-        leaders += map(space.measured, known)
+        leaders = np.r_[standing.points[standing.ranking[:_LEADERS]], self._known]
         points = np.r_[
-            space.snapped(np.array(leaders)),
+            space.snapped(leaders),
             space.sample(rng, _POINTS),
-            space.near(rng, np.array(leaders), 2 * _POINTS),
+            space.near(rng, leaders, 2 * _POINTS),
             space.serving(rng, _POINTS // 4),
         ]
         asked = {space.point(choice)[:STEPS].tobytes() for choice in runs}
@@ -249,7 +267,7 @@ class Study:
         self, standing: _Standing, runs: Counter[Choice], rng: np.random.Generator, left_s: float
     ) -> Order | None:
         """Another run of a leader or of the incumbent, as one run may have been lucky."""
-        rows = [*standing.ranking[:_TOP]]
+        rows = standing.top
         rows += [row for row, each in enumerate(standing.choices) if each == self.space.incumbent]
         for row in sorted(rows, key=lambda row: runs[standing.choices[row]]):
             choice = standing.choices[row]
@@ -301,8 +319,20 @@ class Study:
         lower = np.maximum(standing.accuracy[row] - _LEAST_GAIN, 0)
         return abs(float(standing.scores[row] - self._score(lower, standing.seconds[row])))
 
-    def _observed_score(self, trial: Trial) -> float:
-        return float(self._score(np.array(trial.accuracy), np.array(trial.seconds)))
+    def _leaders_among(self, trials: Sequence[Trial]) -> Array:
+        """The points of the best of them, as they measured, moved into the present ranges."""
+        if not trials:
+            return np.empty((0, WARM + 1))
+        accuracy, seconds = np.array([(trial.accuracy, trial.seconds) for trial in trials]).T
+        ranking, _ = self._ranked(accuracy, self._score(accuracy, seconds))
+        points = [self.space.point(trials[row].choice) for row in ranking[:_LEADERS]]
+        return self.space.snapped(np.array(points))
+
+    def _ranked(self, accuracy: Array, scores: Array) -> tuple[Array, float]:
+        """The rows at or above the floor, best first, and the floor."""
+        floor = float(accuracy.max()) - self._settings.max_loss / 100
+        ranking = np.argsort(-scores, kind="stable")
+        return ranking[accuracy[ranking] >= floor], floor
 
 
 def pareto_front(candidates: Sequence[Candidate]) -> tuple[Candidate, ...]:

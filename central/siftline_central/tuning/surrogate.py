@@ -86,15 +86,15 @@ class Surrogate:
         both = [*trials, *earlier]
         points = np.array([self._space.measured(trial) for trial in both])
         old = np.arange(len(both)) >= len(trials)
-        accuracy, glimpse, seconds = (
+        accuracy, glimpse, seconds, overhead_s = (
             np.array([getattr(trial, name) for trial in both], float)
-            for name in ("accuracy", "glimpse", "seconds")
+            for name in ("accuracy", "glimpse", "seconds", "overhead_s")
         )
         features, doubts = self._features(points, old), _EARLIER_DOUBT * old
         projected = np.isnan(accuracy)
 
         rows = np.isfinite(seconds)
-        paces = np.log(np.maximum(seconds - self._overhead_s, _LEAST_S)) - _pace_trend(points)
+        paces = np.log(np.maximum(seconds - overhead_s, _LEAST_S)) - _pace_trend(points)
         pace_doubts = doubts + _PROJECTED_DOUBT * projected
         self._paces.fit(features[rows], paces[rows], pace_doubts[rows], refit=refit)
 

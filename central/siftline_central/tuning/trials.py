@@ -1,15 +1,17 @@
 """One trial: train a choice as a retrain would, measure it, and give up once it is hopeless."""
 
+import functools
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from msgspec import Struct
 
+from siftline_central.training.portions import evenly, stopping_count
 from siftline_central.tuning.records import Acquisition, Choice, State, Trial
 from siftline_common.errors import SiftlineError
 from siftline_common.learning.course import Course, Progress, Synopsis
@@ -41,6 +43,14 @@ class Ground:
     weights: bytes | None = None
     folder: Path | None = None
     overhead_s: float = 0.0
+
+    @functools.cached_property
+    def glimpsed(self) -> "Ground":
+        """With a few check samples of each class, which stand for the rest."""
+        targets, counts = self.check.targets, self.check_weights
+        rows = evenly(targets, _GLIMPSE_SAMPLES, np.random.default_rng(0))
+        whole, part = (np.bincount(targets[r], counts[r])[targets[rows]] for r in (..., rows))
+        return replace(self, check=self.check.take(rows), check_weights=counts[rows] * whole / part)
 
 
 class Order(Struct, frozen=True):
@@ -74,7 +84,7 @@ def run_trial(
     try:
         recipe = order.choice.apply(recipe)
         learnt = learner_for(recipe, ground.folder).learn(
-            Course.drawn(ground.pool, recipe.synopsis, order.seed),
+            _course(ground.pool, recipe, order.seed),
             ground.schema,
             seed=order.seed,
             weights=ground.weights,
@@ -89,6 +99,14 @@ def run_trial(
         return order.ended("failed", clock() - began, reason=reason)
     facts = watcher.facts() | {"seconds": seconds, "warm": learnt.warm}
     return order.ended("done", clock() - began, accuracy=accuracy, loss=loss, **facts)
+
+
+def _course(pool: Synopsis, recipe: Recipe, seed: int) -> Course:
+    if recipe.training.steps != "converge":
+        return Course.drawn(pool, recipe.synopsis, seed)
+    rows = np.random.default_rng(seed).permutation(len(pool))
+    check, rest = (pool.take(np.sort(part)) for part in np.split(rows, [stopping_count(len(pool))]))
+    return replace(Course.drawn(rest, recipe.synopsis, seed), check=check)
 
 
 def measure(ground: Ground, probabilities: Array) -> tuple[float, float]:
@@ -136,7 +154,12 @@ class _Watcher:
         return self._clock() - self._began
 
     def facts(self) -> dict[str, Any]:
-        return {"seconds": self._seconds, "steps": self._steps, "glimpse": self._glimpse}
+        return {
+            "seconds": self._seconds,
+            "overhead_s": self._ground.overhead_s,
+            "steps": self._steps,
+            "glimpse": self._glimpse,
+        }
 
     def __call__(self, progress: Progress) -> None:
         elapsed_s, order = self.elapsed_s(), self._order
@@ -151,10 +174,8 @@ class _Watcher:
             if progress.done < 0.6 and self._seconds > (order.worth_s or math.inf):
                 raise _Hopeless(f"too slow: it would take {self._seconds:.3g} s")
         if self._glimpse is None and GLIMPSE_AT <= progress.done < 1:
-            check = self._ground.check
-            few = slice(None, None, math.ceil(len(check) / _GLIMPSE_SAMPLES))
-            answers = progress.probabilities(check.inputs[few]).argmax(axis=1)
-            self._glimpse = float(np.mean(answers == check.targets[few]))
+            few = self._ground.glimpsed
+            self._glimpse, _ = measure(few, progress.probabilities(few.check.inputs))
             if self._glimpse < (order.least_glimpse or 0):
-                raise _Hopeless(f"too poor: {self._glimpse:.1%} right, {progress.done:.0%} through")
+                raise _Hopeless(f"too poor: {self._glimpse:.1%} when {progress.done:.0%} through")
             self._began = self._clock() - elapsed_s

@@ -3,6 +3,7 @@
 import importlib
 import shutil
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -75,6 +76,8 @@ def main(folder: Path) -> None:
         ground, recipe = _take_over(folder)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+    with suppress(OSError):  # when Linux runs out of memory, a trial goes before the coordinator
+        Path("/proc/self/oom_score_adj").write_text("1000")
     parent: Parent[Order] = Parent(Order)
     importlib.import_module("siftline_central.training.learners")  # on no trial's time
     parent.reply(True)
