@@ -16,6 +16,8 @@ from siftline_central.core import CoordinatorCore, Event
 from siftline_central.jobs import CancelJob, Job, JobFailed, JobNews, TrainJob, TrialEnded, TuneJob
 from siftline_central.store import database
 from siftline_central.store.database import Store
+from siftline_central.training.features import FeatureCache
+from siftline_central.training.remembering import RememberingLoader
 from siftline_common.errors import SiftlineError
 from siftline_common.mqtt import MqttTransport
 from siftline_common.protocol.framing import Broker
@@ -132,7 +134,10 @@ def _serve_core(
         if inbox.qsize() < _QUEUED_MESSAGES or not isinstance(event, Received):
             inbox.put(event)  # a site repeats a message that is dropped in a flood
 
-    core = CoordinatorCore(store, settings, time.monotonic(), random.Random(), deciding=online)
+    load_model = RememberingLoader(FeatureCache(folder))
+    core = CoordinatorCore(
+        store, settings, time.monotonic(), random.Random(), deciding=online, load_model=load_model
+    )
     endpoint = core.topics.coordinator(Broker.from_url(settings.broker.effective_url))
     with (
         closing(MqttTransport(endpoint, hear)) as transport,

@@ -16,6 +16,8 @@ from siftline_central import project
 from siftline_central.store.commands import LabelSamples, Retrain
 from siftline_central.store.database import Store
 from siftline_central.store.sites import Site
+from siftline_central.training.features import FeatureCache
+from siftline_central.training.remembering import RememberingLoader
 from siftline_common.budget import RESERVE_BYTES
 from siftline_common.errors import InputError
 from siftline_common.samples.readers import Data
@@ -50,7 +52,9 @@ def simulate(
         with project.open_store(deployment.folder) as store:
             with closing(fleet):
                 # Only the recorder is given the test data.
-                recorder = Recorder(scenario, plan, data, store, fleet.views())
+                recorder = Recorder(
+                    scenario, plan, data, store, fleet.views(), deployment.load_model
+                )
                 _Feeder(scenario, plan, fleet, store, recorder).run(progress)
                 outcome = recorder.outcome(fleet.views(), fleet.zero_s)
             check_stores(deployment, store, plan, recorder.row_of)
@@ -79,7 +83,8 @@ def deploy(scratch: Path, scenario: Scenario, plan: Plan) -> Deployment:
                 if math.isfinite(agent_settings.uplink_limit_bytes):
                     state.tokens = RESERVE_BYTES
                 save_state(database, state)
-    return Deployment(folder, settings, site_folders, agent_settings)
+    load_model = RememberingLoader(FeatureCache(None))
+    return Deployment(folder, settings, site_folders, agent_settings, load_model)
 
 
 class _Feeder:

@@ -9,6 +9,7 @@ import msgspec
 
 from siftline_central.config import ProjectSettings
 from siftline_central.store.commands import Command
+from siftline_common.release.runtime import ModelLoader
 from siftline_common.schema import Array
 from siftline_edge.allowance import LIMIT_REACHED
 from siftline_edge.predictor import Answer
@@ -24,6 +25,7 @@ class Deployment:
     settings: ProjectSettings
     site_folders: dict[str, Path]
     agent_settings: AgentSettings
+    load_model: ModelLoader  # shared, so that a backbone sees each sample once in a run
 
 
 class SiteView(msgspec.Struct, frozen=True):

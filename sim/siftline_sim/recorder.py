@@ -11,7 +11,7 @@ from siftline_central.store.database import Store
 from siftline_central.store.journal import Kind
 from siftline_central.store.samples import Stored
 from siftline_common.metric import Metric
-from siftline_common.release.runtime import Model
+from siftline_common.release.runtime import ModelLoader
 from siftline_common.release.scoring import answers, score_answers
 from siftline_common.samples import codec
 from siftline_common.samples.readers import Data
@@ -34,14 +34,20 @@ class _Marks(NamedTuple):
 
 class Recorder:
     def __init__(
-        self, scenario: Scenario, plan: Plan, data: Data, store: Store, views: list[SiteView]
+        self,
+        scenario: Scenario,
+        plan: Plan,
+        data: Data,
+        store: Store,
+        views: list[SiteView],
+        load_model: ModelLoader,
     ) -> None:
         """`views` shows the fleet at the moment when every site has its first release."""
         self._scenario = scenario
         self._plan = plan
         self._data = data
         self._store = store
-        self._model = functools.lru_cache(maxsize=4)(lambda n: Model(store.history.model(n)))
+        self._model = functools.lru_cache(maxsize=4)(lambda n: load_model(store.history.model(n)))
         first = store.history.release(1)
         self._metric, self._classes = first.metric, first.classes
         self._tested = functools.cache(self._test)

@@ -13,7 +13,7 @@ from siftline_central.store.commands import Command
 from siftline_central.store.database import Store
 from siftline_central.training.attempts import attempt
 from siftline_common.protocol.framing import Broker
-from siftline_common.release.runtime import Model, ModelLoader
+from siftline_common.release.runtime import ModelLoader
 from siftline_common.schema import Array
 from siftline_common.units import format_duration, parse_duration
 from siftline_edge import core as edge
@@ -144,7 +144,7 @@ class VirtualFleet:
         self.clock = Clock()
         self.broker = SimulatedBroker()
         self.rng = random.Random(scenario.seed)
-        self.load_model: ModelLoader = functools.lru_cache(maxsize=16)(Model)
+        self.load_model: ModelLoader = functools.lru_cache(maxsize=16)(deployment.load_model)
         self.coordinator = VirtualCoordinator(self)
         self.sites = [VirtualSite(self, *site) for site in deployment.site_folders.items()]
         self._faults_end = self.zero_s = 0.0
