@@ -5,9 +5,7 @@ carry that graph from release to release, and each release is that graph with a 
 patch holds only the head. Everything at the centre runs on cached features.
 """
 
-import functools
 import hashlib
-from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,10 +21,11 @@ from siftline_central.training.features import FeatureCache
 from siftline_central.training.hub_backbone import hub_backbone
 from siftline_central.training.master import Master
 from siftline_central.training.onnx_backbone import onnx_backbone
-from siftline_central.training.remembering import RememberingLoader, mark
+from siftline_central.training.remembering import Backbone, RememberingLoader, mark
 from siftline_central.training.retrain import TrainedNetwork, train
 from siftline_common.errors import InputError, ReleaseError
 from siftline_common.learning.course import Course, Progress, Watcher
+from siftline_common.learning.devices import choose_device
 from siftline_common.learning.fit import repeatable
 from siftline_common.learning.head import Head, feature_layout
 from siftline_common.learning.model_settings import ModelSettings
@@ -34,32 +33,12 @@ from siftline_common.learning.settings import Recipe
 from siftline_common.learning.trainable import Trainable
 from siftline_common.release.manifest import OUTPUTS, PLAIN, Conduct
 from siftline_common.release.runtime import Model
-from siftline_common.schema import Array, Layout, Schema, sample_bytes
+from siftline_common.schema import Array, Layout, Schema
 
 _PROBABILITIES, _EMBEDDING = OUTPUTS
 _DECIDING = ("name", "scale", "mean", "std", "channels", "colour", "size", "crop", "precision")
-_PAGE_BYTES = 100_000
 _PROBE_SAMPLES = 3
 _EXACT, _CLOSE = 1e-3, 0.2  # errors, as parts of the features' length
-
-
-class Backbone:
-    def __init__(self, graph: bytes, layout: Layout, cache: FeatureCache) -> None:
-        self.graph = graph
-        self.digest = hashlib.sha256(graph).digest()
-        self._page = 1 + _PAGE_BYTES // sample_bytes(layout)
-        self._cache = cache
-
-    def features(self, inputs: Array) -> Array:
-        return self._cache.features(self.digest, inputs, self._compute)
-
-    def _compute(self, inputs: Array) -> Array:
-        pages = np.split(inputs, range(self._page, len(inputs), self._page))
-        return np.concatenate([self._run(page) for page in pages])
-
-    @functools.cached_property
-    def _run(self) -> Callable[[Array], Array]:
-        return graphs.runner(self.graph)
 
 
 @dataclass(frozen=True)
@@ -86,7 +65,7 @@ class TrainedHead:
         model = graphs.joined(model, head, "head/")
         graphs.rename(model.graph, lambda n: _PROBABILITIES if n == f"head/{_PROBABILITIES}" else n)
         model.graph.output.append(embedding)
-        mark(model, self.backbone.digest)
+        mark(model, self.backbone)
 
         def answers(inputs: Array) -> tuple[Array, Array]:
             return served.run(self.backbone.features(inputs))
@@ -103,7 +82,7 @@ class BackboneLearner:
         self._recipe = recipe
         self._folder = folder
         self._cache = FeatureCache(folder)
-        self._load = RememberingLoader(self._cache)
+        self._load = RememberingLoader(self._cache, self._runner)
         self._source = msgspec.json.encode([getattr(recipe.model, key) for key in _DECIDING])
 
     def load(self, onnx: bytes) -> Model:
@@ -123,7 +102,7 @@ class BackboneLearner:
         master, settings = Master.load(weights), self._recipe.training
         with repeatable(0, settings.threads):
             graph = self._graph(master, schema.layout, course.first.inputs)
-        backbone = Backbone(graph, schema.layout, self._cache)
+        backbone = Backbone(graph, hashlib.sha256(graph).digest(), self._cache, self._runner)
         features = course.mapped(backbone.features)
         layout = feature_layout(schema.layout, features.first.inputs.shape[1])
 
@@ -138,6 +117,12 @@ class BackboneLearner:
 
         head = train(start, master, features, Schema(layout, schema.classes), settings, seed, watch)
         return TrainedHead(backbone, self._source, head, schema, course.first.inputs)
+
+    def _runner(self, graph: bytes) -> graphs.Run:
+        settings = self._recipe.training
+        device = choose_device(settings.device)
+        gpu = (device.index or 0) if device.type == "cuda" else None
+        return graphs.runner(graph, threads=settings.threads, gpu=gpu)
 
     def _graph(self, master: Master, layout: Layout, examples: Array) -> bytes:
         """The project's own, unless the settings now name another."""

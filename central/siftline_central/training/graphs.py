@@ -10,14 +10,24 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_h
 from siftline_common.schema import Array
 
 _LARGE = 4096  # values; smaller tensors stay in float32
+_CUDA = "CUDAExecutionProvider"
+
+Run = Callable[[Array], Array]
 
 
-def runner(graph: bytes) -> Callable[[Array], Array]:
-    """From the one input of a graph without external tensors to its first output."""
+def runner(graph: bytes, *, threads: int = 1, gpu: int | None = None) -> Run:
+    """From the one input of a graph without external tensors to its first output.
+
+    It runs on CUDA device `gpu` if onnxruntime was built for that, as onnxruntime-gpu is.
+    """
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
+    options.intra_op_num_threads = threads
     options.log_severity_level = 4
-    session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+    providers: list[object] = ["CPUExecutionProvider"]
+    if gpu is not None and _CUDA in onnxruntime.get_available_providers():
+        # TF32 would give other features than the sites' processors do.
+        providers.insert(0, (_CUDA, {"device_id": gpu, "use_tf32": 0}))
+    session = onnxruntime.InferenceSession(graph, options, providers=providers)
     name = session.get_inputs()[0].name
     return lambda inputs: session.run(None, {name: inputs})[0]
 
