@@ -18,10 +18,14 @@ MAX_LABEL_CHARACTERS = 200
 MAX_SAMPLE_BYTES = 4 * 2**20
 
 
-class Images(msgspec.Struct, frozen=True, tag="images"):
-    """Pixels from 0 to 255, H×W or H×W×C."""
+class Images(msgspec.Struct, frozen=True, tag="images", omit_defaults=True):
+    """Pixels from 0 to 255, H×W or H×W×C.
+
+    A picture of other proportions is squeezed in whole, or with `cropped` cut about its centre.
+    """
 
     shape: tuple[int, ...]
+    cropped: bool = False
     dtype: ClassVar[type[np.generic]] = np.uint8
 
 

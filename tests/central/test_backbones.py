@@ -11,12 +11,12 @@ from torch import nn
 
 from siftline_central.config import ProjectSettings
 from siftline_central.training import features
-from siftline_central.training.backbones import Backbone
 from siftline_central.training.features import FeatureCache
 from siftline_central.training.learners import learner_for
 from siftline_central.training.master import Master
 from siftline_central.training.own_data import image_size
 from siftline_central.training.patches import make_patch
+from siftline_central.training.remembering import Backbone, RememberingLoader
 from siftline_common.errors import InputError
 from siftline_common.learning.course import Course
 from siftline_common.learning.model_settings import ModelSettings
@@ -50,7 +50,7 @@ def vit(tmp_path_factory):
 
 def test_a_hugging_face_folder_gives_its_own_features(vit):
     (model, folder), (inputs, targets) = vit, pictures()
-    assert image_size(ProjectSettings(model=ModelSettings(str(folder)))) == 8
+    assert image_size(ProjectSettings(model=ModelSettings(str(folder)))) == Images((8, 8))
     with torch.no_grad():
         pixels = (to_tensor(inputs) - torch.tensor([0.2, 0.3, 0.4]).view(3, 1, 1)) / 0.5
         wanted = model(pixels).last_hidden_state[:, 0].numpy()
@@ -106,6 +106,13 @@ def test_weights_that_could_run_code_are_not_loaded(vit, tmp_path):
         train_release(*pictures(), PICTURES, recipe(name=str(folder)))
 
 
+def test_a_timm_checkpoint_is_told_apart_from_a_model_of_text(tmp_path):
+    for config, message in (({"pretrained_cfg": {}}, "a timm model"), ({}, "a model of images")):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        with pytest.raises(InputError, match=message):
+            image_size(ProjectSettings(model=ModelSettings(str(tmp_path))))
+
+
 class Applies(nn.Module):
     def __init__(self, function, *layers):
         super().__init__()
@@ -143,10 +150,12 @@ def test_an_onnx_file_of_any_usual_form_gives_its_features(kind, tmp_path):
         dynamic=kind != "one",
         opset={"old": 11, "new": 20}.get(kind, 17),
     )
-    assert image_size(ProjectSettings(model=ModelSettings(path))) == 8
+    assert image_size(ProjectSettings(model=ModelSettings(path))) == Images((8, 8))
     release, _ = train_release(inputs, targets, PICTURES, recipe(name=path, steps=2))
     wanted = module.layers(to_tensor(inputs)).mean(dim=(2, 3)).detach()
-    assert np.allclose(Model(release).run(inputs)[1], wanted, atol=1e-5)
+    for model in (Model(release), RememberingLoader(FeatureCache(None))(release)):
+        assert np.allclose(model.run(inputs)[1], wanted, atol=1e-5)
+        assert model.run(inputs[:0])[0].shape == (0, 3)
 
 
 def test_external_tensors_are_taken_in_and_empty_cells_get_answers(tmp_path):

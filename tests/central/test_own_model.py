@@ -13,6 +13,7 @@ from siftline_central.jobs import plan_job
 from siftline_central.training.class_files import read_classes
 from siftline_central.training.job import run_job
 from siftline_central.training.master import Master
+from siftline_central.training.own_data import image_size
 from siftline_common.config import load_settings
 from siftline_common.errors import InputError
 from siftline_common.learning.model_settings import ModelSettings
@@ -20,6 +21,8 @@ from siftline_common.learning.own_code import load_weights, make_module
 from siftline_common.learning.preprocessing import Preprocessing
 from siftline_common.release.runtime import Model
 from siftline_common.samples.dataset import Dataset
+from siftline_common.samples.prepare import prepare
+from siftline_common.samples.readers import read_data
 from siftline_common.schema import Column, Images, Schema, Sequences, Table
 from tests import own_models
 from tests.recipes import recipe, train_release
@@ -110,6 +113,29 @@ def test_declared_preprocessing_is_what_pillow_and_numpy_give():
     got = Preprocessing(Images(frame.shape), settings)(torch.tensor(frame[None]))[0].numpy()
     assert np.abs(got - wanted).max() <= 0.5
     assert np.mean(got == wanted) > 0.95
+
+
+@pytest.mark.parametrize(
+    ("options", "scaled", "box"),
+    [
+        ({"size": 28, "crop": 0.875}, (42, 32), (7, 2, 35, 30)),
+        ({"size": "24x40"}, (40, 24), (0, 0, 40, 24)),
+    ],
+)
+def test_camera_photos_reach_the_model_as_its_own_pipeline_gives_them(
+    options, scaled, box, tmp_path
+):
+    blobs = np.random.default_rng(0).integers(0, 256, (9, 12, 3), np.uint8)
+    path = tmp_path / "a" / "photo.jpg"
+    path.parent.mkdir()
+    Image.fromarray(blobs).resize((2000, 1500), Image.Resampling.BICUBIC).save(path)
+    with Image.open(path) as photo:
+        wanted = np.asarray(photo.resize(scaled, Image.Resampling.BILINEAR).crop(box), float)
+    settings = ModelSettings("a.py:b", scale=1, channels="last", **options)
+    data = read_data(tmp_path, image_size=image_size(ProjectSettings(model=settings))).train
+    assert np.array_equal(prepare(data.layout, path), data.inputs)
+    got = Preprocessing(data.layout, settings)(torch.tensor(data.inputs))[0].numpy()
+    assert np.abs(got - wanted).mean() < 1
 
 
 def test_grey_images_reach_a_model_of_colour(theirs, tmp_path):

@@ -1,6 +1,7 @@
 """A Hugging Face model's files, from a folder or the hub. This module does not import torch."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,10 @@ def fetch(name: str, *, weights: bool) -> Path:
         folder = Path(name)
     else:
         from huggingface_hub import snapshot_download
+        from huggingface_hub.utils import disable_progress_bars
+
+        if not sys.stderr.isatty():
+            disable_progress_bars()
 
         wanted = [_CONFIG, _PREPROCESSOR, _PROCESSOR, *(_WEIGHTS if weights else ())]
         try:
@@ -52,6 +57,11 @@ def declared(settings: ModelSettings) -> ModelSettings:
     folder = fetch(settings.name, weights=False)
     config = _read(folder / _CONFIG)
     own = _read(folder / _PREPROCESSOR) or _read(folder / _PROCESSOR).get("image_processor") or {}
+    if "pretrained_cfg" in config:
+        raise InputError(
+            f"{settings.name} is a timm model, which transformers cannot run alone. Export it to "
+            "ONNX, or make it in a factory and give that as --model file.py:factory"
+        )
     if not own:
         raise InputError(f"{settings.name} has no {_PREPROCESSOR}; is it a model of images?")
     config = config.get("vision_config") or config

@@ -17,13 +17,13 @@ logger = logging.getLogger(__name__)
 _BUILT_IN_SIDE = 64
 
 
-def image_size(settings: ProjectSettings) -> int:
-    """The side to which larger or mixed images are scaled."""
-    if isinstance(settings.images.size, int):
-        return settings.images.size
-    model = settings.model.anchored(Path())
+def image_size(settings: ProjectSettings) -> Images:
+    """What larger or mixed images are brought to, so that the model need not scale them again."""
+    model, side = settings.model.anchored(Path()), settings.images.size
+    if isinstance(side, int):
+        return Images((side, side), cropped=bool(model.crop))
     if model.built_in:
-        return _BUILT_IN_SIDE
+        return Images((_BUILT_IN_SIDE, _BUILT_IN_SIDE))
     sides = model.sides
     if model.is_onnx and not sides:
         from siftline_central.training.onnx_files import input_of, input_sides, read_onnx, shape_of
@@ -32,7 +32,7 @@ def image_size(settings: ProjectSettings) -> int:
         sides = input_sides(shape_of(input_of(graph, model.name)))
     elif not (model.is_own or sides):
         sides = declared(model).sides
-    return round(max(sides or (USUAL_SIDE,)) / (model.crop or 1))
+    return Images(model.before_crop(sides or (USUAL_SIDE, USUAL_SIDE)), cropped=bool(model.crop))
 
 
 def first_classes(settings: ProjectSettings, data: Dataset) -> tuple[str, ...]:

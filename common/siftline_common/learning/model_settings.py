@@ -125,6 +125,10 @@ class ModelSettings(Struct, frozen=True, forbid_unknown_fields=True):
             raise InputError(f"size: give a side up to {_LARGEST_SIDE}, such as 224 or 96x128")
         return sides
 
+    def before_crop(self, sides: tuple[int, int]) -> tuple[int, int]:
+        """The height and width of which `crop` keeps `sides`."""
+        return round(sides[0] / (self.crop or 1)), round(sides[1] / (self.crop or 1))
+
     def numbers(self, key: Literal["scale", "mean", "std"]) -> tuple[float, ...]:
         """Empty for "auto".
 

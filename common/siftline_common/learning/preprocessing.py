@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from siftline_common.errors import InputError
 from siftline_common.learning.model_settings import AUTO, ModelSettings
+from siftline_common.samples.images import covering
 from siftline_common.schema import Array, Layout, Table
 
 _LUMA = (0.299, 0.587, 0.114)  # as Pillow makes grey
@@ -100,8 +101,7 @@ class _Picture(nn.Module):
         rows, columns = settings.sides or (height, width)
         whole = rows, columns
         if settings.crop:
-            zoom = max(round(rows / settings.crop) / height, round(columns / settings.crop) / width)
-            whole = int(height * zoom + 1e-6), int(width * zoom + 1e-6)
+            whole = covering((height, width), settings.before_crop(whole))
         self.across = _Axis(-2, width, whole[1], columns)
         self.down = _Axis(-3, height, whole[0], rows)
 

@@ -9,7 +9,7 @@ from PIL import Image
 
 from siftline_common.errors import InputError
 from siftline_common.samples.images import prepare_image
-from siftline_common.schema import Array
+from siftline_common.schema import Array, Images
 
 _ONE_THING = str, bytes, bytearray, memoryview, os.PathLike, Image.Image, Mapping
 _MOST_CHANNELS = 4
@@ -24,7 +24,7 @@ def prepare_clip(sample: object, shape: tuple[int, ...]) -> Array:
     clip = np.empty(shape, np.uint8)
     for place in np.unique(places).tolist():
         try:
-            clip[places == place] = prepare_image(frames[place], shape[1:])
+            clip[places == place] = prepare_image(frames[place], Images(shape[1:]))
         except InputError as error:
             raise InputError(f"frame {place}: {error}") from None
     return clip

@@ -22,11 +22,12 @@ UNLABELLED_FOLDER = "_unlabelled"
 _SYSTEM_NAMES = frozenset({"__macosx", "@eadir", "thumbs.db", "desktop.ini"})
 
 
-def read_folder(root: Path, layout: Images | None, image_size: int) -> Data:
-    if image_size < 1 or 3 * image_size**2 > MAX_SAMPLE_BYTES:
-        most = int((MAX_SAMPLE_BYTES / 3) ** 0.5)
-        raise InputError(f"the image size must be from 1 to {most}, not {image_size}")
-    reader = _Reader(root, image_size)
+def read_folder(root: Path, layout: Images | None, image_size: int | Images) -> Data:
+    frame = Images((image_size, image_size)) if isinstance(image_size, int) else image_size
+    most = int((MAX_SAMPLE_BYTES / 3) ** 0.5)
+    if not 1 <= (side := max(frame.shape)) <= most:
+        raise InputError(f"the image size must be from 1 to {most}, not {side}")
+    reader = _Reader(root, frame)
     train_folder, test_folder = reader.find_parts()
     files = reader.labelled_files(train_folder)
     if not files:
@@ -66,6 +67,10 @@ def _is_image(path: Path) -> bool:
     return path.suffix.lower() in IMAGE_SUFFIXES
 
 
+def _exceeds(sides: tuple[int, int], frame: Images) -> bool:
+    return sides[0] > frame.shape[0] or sides[1] > frame.shape[1]
+
+
 def _is_grey(pixels: Array) -> bool:
     return pixels.ndim == 2 or bool((pixels == pixels[..., :1]).all())
 
@@ -73,7 +78,7 @@ def _is_grey(pixels: Array) -> bool:
 @dataclass
 class _Reader:
     root: Path
-    image_size: int
+    frame: Images
     skipped: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     strays: list[Path] = field(default_factory=list)
@@ -119,30 +124,28 @@ class _Reader:
         return images
 
     def read(self, files: list[tuple[Path, str | None]], layout: Images | None) -> Dataset | None:
-        square = (self.image_size, self.image_size)
+        frame = layout or self.frame
         pictures, labels, sizes = [], [], set()
         for path, label in files:
             try:
-                picture = open_picture(path, layout.shape if layout else square)
+                picture = open_picture(path, frame.shape)
             except InputError as error:
                 self.skipped.append(f"{path}: {error}")
                 continue
             sizes.add((picture.height, picture.width))
             # Shrink at once, to hold little in memory. One large image already settles the size.
-            if layout:
-                picture = resize(picture, *layout.shape[:2])
-            elif max(picture.size) > self.image_size:
-                picture = resize(picture, *square)
+            if layout or _exceeds((picture.height, picture.width), frame):
+                picture = resize(picture, frame)
             pictures.append(np.asarray(picture))
             labels.append(label)
         if not pictures:
             return None
         if layout is None:
             size = sizes.pop()
-            size = square if sizes or max(size) > self.image_size else size
-            layout = Images(size if all(map(_is_grey, pictures)) else (*size, 3))
+            sides = frame.shape if sizes or _exceeds(size, frame) else size
+            layout = Images(sides if all(map(_is_grey, pictures)) else (*sides, 3), frame.cropped)
         inputs = np.empty((len(pictures), *layout.shape), np.uint8)
         while pictures:  # each is let go as it is copied, so that they are not held twice
-            pixels = fit(Image.fromarray(pictures.pop()), layout.shape)
+            pixels = fit(Image.fromarray(pictures.pop()), layout)
             inputs[len(pictures)] = pixels
         return Dataset(layout, inputs, np.array(labels, object))

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from siftline_common.errors import InputError
-from siftline_common.schema import Array
+from siftline_common.schema import Array, Images
 
 MAX_PIXELS = 80_000_000
 
@@ -22,9 +22,9 @@ _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _DRAFT_SIDE = 512
 
 
-def prepare_image(sample: object, shape: tuple[int, ...]) -> Array:
+def prepare_image(sample: object, layout: Images) -> Array:
     try:
-        return fit(open_picture(sample, shape), shape)
+        return fit(open_picture(sample, layout.shape), layout)
     except InputError as error:
         if isinstance(sample, str | os.PathLike):
             raise InputError(f"{sample}: {error}") from None
@@ -58,16 +58,37 @@ def open_picture(sample: Any, shape: tuple[int, ...]) -> Image.Image:
     return _as_shown(_from_array(sample), keep_alpha)
 
 
-def resize(picture: Image.Image, height: int, width: int) -> Image.Image:
-    """The whole frame is squeezed in, since a crop could cut off the very thing to classify."""
+def resize(picture: Image.Image, layout: Images) -> Image.Image:
+    """A crop could cut off the very thing to classify, so it is only for models that ask for it."""
+    height, width = layout.shape[:2]
     if picture.size == (width, height):
         return picture
-    return picture.resize((width, height), Image.Resampling.BILINEAR, reducing_gap=3)
+    box = None
+    if layout.cropped:
+        rows, columns = covering((picture.height, picture.width), (height, width))
+        top, left = round((rows - height) / 2), round((columns - width) / 2)
+        box = (
+            picture.width * left / columns,
+            picture.height * top / rows,
+            picture.width * (left + width) / columns,
+            picture.height * (top + height) / rows,
+        )
+    return picture.resize((width, height), Image.Resampling.BILINEAR, box, reducing_gap=3)
 
 
-def fit(picture: Image.Image, shape: tuple[int, ...]) -> Array:
-    picture = resize(picture, shape[0], shape[1]).convert(_MODES[_channels(shape)])
-    return np.array(picture).reshape(shape)
+def covering(sides: tuple[int, int], least: tuple[int, int]) -> tuple[int, int]:
+    """`sides` scaled alike until they just cover `least`, rounded down as torchvision does.
+
+    >>> covering((3000, 4000), (256, 256))
+    (256, 341)
+    """
+    zoom = max(least[0] / sides[0], least[1] / sides[1])
+    return int(sides[0] * zoom + 1e-6), int(sides[1] * zoom + 1e-6)
+
+
+def fit(picture: Image.Image, layout: Images) -> Array:
+    picture = resize(picture, layout).convert(_MODES[_channels(layout.shape)])
+    return np.array(picture).reshape(layout.shape)
 
 
 def _channels(shape: tuple[int, ...]) -> int:

@@ -35,7 +35,7 @@ def prepare(layout: Layout, sample: object) -> Array:
     if type(sample) is np.ndarray and sample.dtype == layout.dtype and sample.shape == layout.shape:
         return _copy(layout, sample[None])
     if isinstance(layout, Images):
-        return prepare_image(sample, layout.shape)[None]
+        return prepare_image(sample, layout)[None]
     if isinstance(layout, Clips):
         return prepare_clip(sample, layout.shape)[None]
     if isinstance(layout, Table):

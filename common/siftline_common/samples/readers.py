@@ -23,12 +23,13 @@ def read_data(
     site_column: str | None = None,
     ignore: Sequence[str] = (),
     layout: Layout | None = None,
-    image_size: int = 64,
+    image_size: int | Images = 64,
 ) -> Data:
     """Read `path`. Every error and note starts with it.
 
     Without `layout`, one is inferred from the training part, which must have labels. With it, the
-    data is prepared to that layout, and labels and sites may be absent.
+    data is prepared to that layout, and labels and sites may be absent. `image_size` is what
+    larger or mixed images are brought to: the side of a square, or a grey layout.
     """
     try:
         data = _read(Path(path), label, site_column, ignore, layout, image_size)
@@ -50,7 +51,7 @@ def _read(
     site_column: str | None,
     ignore: Sequence[str],
     layout: Layout | None,
-    image_size: int,
+    image_size: int | Images,
 ) -> Data:
     if not path.exists():
         raise InputError("there is no such file or folder")
