@@ -23,6 +23,14 @@ class Convolutions(nn.Module):
         return self.fc(self.drop(self.features(x)))
 
 
+class MostlyFrozen(nn.Sequential):
+    """1.4 MB that never change, and a head."""
+
+    def __init__(self, num_classes=2):
+        body = nn.Linear(2, 600), nn.Linear(600, 600), nn.Linear(600, 32)
+        super().__init__(nn.Sequential(*body).requires_grad_(False), nn.Linear(32, num_classes))
+
+
 class FixesTheBatch(Convolutions):
     def forward(self, x):
         return self.fc(self.features(x).view(len(x), -1))

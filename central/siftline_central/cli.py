@@ -101,9 +101,12 @@ def init(
                 f"On the {len(data.test):,} test samples: {release.metric.title} {tested:.2%}"
             )
     click.echo(f"Uplink budget for each site: {settings.site.describe_budget()}")
-    click.echo(f"Downlink budget: {settings.site.downlink}; data cap: {settings.site.data_cap}")
+    downlink = settings.site.describe_downlink()
+    click.echo(f"Downlink budget: {downlink}; data cap: {settings.site.data_cap}")
     size_text = format_size(release.size_bytes)
     click.echo(f"The first release costs each site {size_text}; later ones are smaller patches")
+    if slow := settings.site.describe_slow_download(release.size_bytes, first=True):
+        click.echo(f"Warning: {slow}", err=True)
     click.echo(f"Settings: {folder / config.FILE}")
     click.echo(f"Next: siftline-central invite {shlex.quote(str(folder))} SITE --out SITE.invite")
 

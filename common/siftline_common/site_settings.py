@@ -9,6 +9,7 @@ from siftline_common.budget import MIN_BURST_BYTES, MIN_RATE_BYTES_PER_S
 from siftline_common.config import about, check_quantity, suggest
 from siftline_common.errors import InputError
 from siftline_common.units import (
+    format_duration,
     format_rate,
     format_size,
     parse_allowance,
@@ -33,6 +34,8 @@ LOSSLESS = "lossless"
 _PLENTY = 10**12  # finite, so that the bucket's arithmetic needs no special case
 _WORTHWHILE_PARCEL_BYTES = 1000
 _LEAST_DOWNLINK_BURST_BYTES = 100_000  # a first release, and more than a chunk
+_USUAL_DOWNLINK = "10MB/day"
+_LONG_DOWNLOAD_S = 3600
 
 
 class SiteSettings(msgspec.Struct, frozen=True):
@@ -44,8 +47,11 @@ class SiteSettings(msgspec.Struct, frozen=True):
     ] = "auto"
     downlink: Annotated[
         str,
-        about('The most that each site spends on releases, or "unlimited". It saves up a day\'s.'),
-    ] = "10MB/day"
+        about(
+            'The most that each site spends on releases, or "unlimited". It saves up a day\'s. '
+            f'"auto" is {_USUAL_DOWNLINK}, after a first release of any size.'
+        ),
+    ] = "auto"
     data_cap: Annotated[
         str,
         about(
@@ -87,7 +93,8 @@ class SiteSettings(msgspec.Struct, frozen=True):
         check_quantity(self, "burst", parse_size, "auto")
         check_quantity(self, "linger", parse_duration, "auto")
         check_quantity(self, "report_every", parse_duration)
-        check_quantity(self, "downlink", parse_rate, UNLIMITED)
+        if self.downlink != "auto":
+            check_quantity(self, "downlink", parse_rate, UNLIMITED)
         check_quantity(self, "data_cap", parse_rate, UNLIMITED)
         cap_bytes, period_s = self.data_cap_terms
         if cap_bytes < (least := wire.least_cap_bytes(period_s)):
@@ -126,8 +133,17 @@ class SiteSettings(msgspec.Struct, frozen=True):
     @property
     def downlink_bytes_per_s(self) -> float:
         """Releases get half of a data cap at most, or they would starve the samples."""
-        rate = _PLENTY if self.downlink == UNLIMITED else parse_rate(self.downlink)
-        return min(rate, self._cap_bytes_per_s / 2)
+        return min(self._uncapped_downlink_bytes_per_s, self._cap_bytes_per_s / 2)
+
+    @property
+    def _uncapped_downlink_bytes_per_s(self) -> float:
+        rate = _USUAL_DOWNLINK if self.downlink == "auto" else self.downlink
+        return _PLENTY if rate == UNLIMITED else parse_rate(rate)
+
+    @property
+    def paces_first_release(self) -> bool:
+        """Unless the operator has set a rate, a site does not sit for days without a model."""
+        return self.downlink != "auto"
 
     @property
     def _cap_bytes_per_s(self) -> float:
@@ -161,3 +177,28 @@ class SiteSettings(msgspec.Struct, frozen=True):
         if self.budget == UNLIMITED:
             return UNLIMITED
         return f"{format_rate(self.rate_bytes_per_s)}, burst {format_size(self.burst_bytes)}"
+
+    def describe_downlink(self) -> str:
+        if self.paces_first_release:
+            return self.downlink
+        return f"{_USUAL_DOWNLINK} after the first release"
+
+    def describe_slow_download(self, size_bytes: int, *, first: bool) -> str:
+        """What to tell the operator, if these limits stretch a download beyond an hour.
+
+        >>> SiteSettings().describe_slow_download(80_000_000, first=False)
+        'its 80 MB take a site about 7 days; raise site.downlink'
+        >>> SiteSettings().describe_slow_download(80_000_000, first=True)
+        ''
+        """
+        rate, burst = self.downlink_bytes_per_s, self.downlink_burst_bytes
+        capped = rate < self._uncapped_downlink_bytes_per_s
+        if first and not self.paces_first_release:
+            (rate, burst), capped = wire.cap_bucket(*self.data_cap_terms), True
+        if (wait_s := (size_bytes - burst) / rate) < _LONG_DOWNLOAD_S:
+            return ""
+        return (
+            f"its {format_size(size_bytes)} take a site about {format_duration(wait_s)}; "
+            f"raise site.{'data_cap' if capped else 'downlink'}"
+            + (", or use `invite --with-model`" if first else "")
+        )

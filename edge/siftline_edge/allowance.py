@@ -3,7 +3,7 @@
 | Limit          | Counts                                                        |
 | uplink budget  | whole MQTT packets that the site sends                        |
 | uplink limit   | the same, since enrolment                                     |
-| release budget | chunks of releases, when they are asked for                   |
+| release budget | chunks of releases, when asked for; by default not the first  |
 | data cap       | both directions, with the estimates of TCP and TLS in `wire`  |
 
 Balances live in the site's state, so a restart grants nothing.
@@ -81,7 +81,12 @@ class Allowance:
     @property
     def chunks(self) -> int:
         """How many chunks to ask for now: what there are tokens for, or else one to wait for."""
-        return max(1, int(min(self._releases.tokens, self._cap.tokens / 1.2) // CHUNK_BYTES))
+        tokens = self._releases.tokens if self._is_paced else math.inf
+        return max(1, int(min(tokens, self._cap.tokens / 1.2) // CHUNK_BYTES))
+
+    @property
+    def _is_paced(self) -> bool:
+        return self._state.settings.paces_first_release or not self._state.awaits_first_release
 
     def advance(self, now: float) -> None:
         for bucket in (self._uplink, self._releases, self._cap):
@@ -100,12 +105,12 @@ class Allowance:
         )
 
     def release_wait_s(self, size_bytes: int) -> float:
-        return self._releases.wait_s(size_bytes)
+        return self._releases.wait_s(size_bytes) if self._is_paced else 0
 
     def pay(self, cost: Cost) -> None:
         """The cap pays for an answer when it comes. Chunks are many, and are paid beforehand."""
         self._uplink.spend(cost.uplink_bytes)
-        self._releases.spend(cost.release_bytes)
+        self._releases.spend(cost.release_bytes if self._is_paced else 0)
         answer_bytes = 0 if cost.connects else wire.packet_bytes(_ANSWER_BYTES, self._tls)
         self._cap.spend(self._on_wire(cost) - answer_bytes)
         self._save()

@@ -117,6 +117,14 @@ class SiteState(msgspec.Struct):
     def settings(self) -> SiteSettings:
         return (self.desired or self.invite).settings
 
+    @property
+    def awaits_first_release(self) -> bool:
+        """Only for the bytes of one whole model, as a site may refuse every release it gets."""
+        if self.release or not self.desired:
+            return False
+        fetched_bytes = self.counters.downlink_by_kind.get("releases", 0)
+        return fetched_bytes < self.desired.release.packages[0].size_bytes
+
     def note_problem(self, part: str, problem: str) -> None:
         if problem:
             self.problems[part] = problem

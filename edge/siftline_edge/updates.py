@@ -6,7 +6,6 @@ from collections import Counter
 from itertools import islice
 
 from siftline_common.errors import ProtocolError, ReleaseError
-from siftline_common.protocol.invite import slow_download
 from siftline_common.protocol.messages import (
     CHUNK_BYTES,
     CHUNKS_PER_FETCH,
@@ -197,7 +196,8 @@ class Updates:
     def _note_slow_download(self) -> None:
         state, offer, package, problem = self._state, self._wanted, self._package(), ""
         if offer and package:
-            slow = slow_download(package.size_bytes, state.settings, first=self.model is None)
+            first = state.awaits_first_release
+            slow = state.settings.describe_slow_download(package.size_bytes, first=first)
             problem = slow and f"release {offer.number} is on its way: {slow}"
         if problem and problem != state.problems.get("release"):
             log.warning(problem)

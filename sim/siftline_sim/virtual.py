@@ -2,6 +2,7 @@
 
 import functools
 import random
+import weakref
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,7 +14,8 @@ from siftline_central.store.commands import Command
 from siftline_central.store.database import Store
 from siftline_central.training.attempts import attempt
 from siftline_common.protocol.framing import Broker
-from siftline_common.release.runtime import ModelLoader
+from siftline_common.release.manifest import digest_of
+from siftline_common.release.runtime import Model
 from siftline_common.schema import Array
 from siftline_common.units import format_duration, parse_duration
 from siftline_edge import core as edge
@@ -144,7 +146,7 @@ class VirtualFleet:
         self.clock = Clock()
         self.broker = SimulatedBroker()
         self.rng = random.Random(scenario.seed)
-        self.load_model: ModelLoader = functools.lru_cache(maxsize=16)(deployment.load_model)
+        self._models = weakref.WeakValueDictionary[bytes, Model]()
         self.coordinator = VirtualCoordinator(self)
         self.sites = [VirtualSite(self, *site) for site in deployment.site_folders.items()]
         self._faults_end = self.zero_s = 0.0
@@ -158,6 +160,12 @@ class VirtualFleet:
         for restart in scenario.restarts:
             for member in self._named(restart.site):
                 self.clock.at(self.zero_s + parse_duration(restart.at), member.restart)
+
+    def load_model(self, onnx: bytes) -> Model:
+        """All who hold a release share one session, which goes when the last lets it go."""
+        digest = digest_of(onnx)
+        model = self._models[digest] = self._models.get(digest) or self.deployment.load_model(onnx)
+        return model
 
     def advance(self, time_s: float) -> None:
         self.clock.run(self.zero_s + time_s)

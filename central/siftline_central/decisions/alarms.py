@@ -1,6 +1,7 @@
 """Drift alarms: a detector for each site and one for the fleet, and what an alarm sets off."""
 
 import copy
+import functools
 import logging
 
 import numpy as np
@@ -14,7 +15,7 @@ from siftline_central.store.sites import Site
 from siftline_common.errors import InputError
 from siftline_common.plugins import instance_of, load_object
 from siftline_common.protocol.reports import Tally
-from siftline_common.release.runtime import Model
+from siftline_common.release.runtime import ModelLoader
 from siftline_common.site_settings import UNLIMITED
 from siftline_common.summaries.views import BINS, view_names
 from siftline_common.units import parse_duration
@@ -32,14 +33,22 @@ def load_detector(settings: DriftSettings) -> Detector:
 
 
 class Alarms:
-    def __init__(self, store: Store, settings: DriftSettings, fleet: Fleet, model: Model) -> None:
+    def __init__(
+        self, store: Store, settings: DriftSettings, fleet: Fleet, load_model: ModelLoader
+    ) -> None:
         self._store = store
         self._settings = settings
         self._fleet = fleet
         self._blank = load_detector(settings)
         self._detectors: dict[int, Detector] = {}  # by site, and 0 for the fleet
+        self._load_model = load_model
+
+    @functools.cached_property
+    def _views(self) -> list[str]:
+        """All releases have the same. A command that takes no report need not load one."""
+        model = self._load_model(self._store.history.model(self._fleet.release.number))
         views = model.conduct.views
-        self._views = view_names(views, model.schema.layout) if views else []
+        return view_names(views, model.schema.layout) if views else []
 
     def watch(self, site: Site | None, tally: Tally, classes: tuple[str, ...], wall: float) -> bool:
         """Show a site's tally, or the fleet's, to its detector. True if that raised an alarm."""

@@ -17,6 +17,7 @@ from siftline_central.decisions.alarms import Alarms
 from siftline_central.decisions.gauge import Gauge
 from siftline_central.fleet import Fleet
 from siftline_central.store.database import Store
+from siftline_central.store.files import LARGE_BYTES
 from siftline_central.store.journal import Period
 from siftline_central.store.records import Release
 from siftline_central.store.sites import Site
@@ -32,8 +33,8 @@ _LONGEST, _SHORTEST = 0.9, 0.1  # of the time between reports
 _FAILING = 0.1
 _AUDIT_BYTES, _AUDIT_SAMPLES = 2_000_000, 256  # run in one period, as ingest waits meanwhile
 # The same for large models: samples times the bytes of all that run, down to a few samples.
-_AUDIT_MODEL_BYTES, _FEWEST_AUDITS = 2_000_000_000, 8
-_SMALL_WHOLE_BYTES, _HOPED_PATCH_BYTES = 1_000_000, 20_000
+_AUDIT_MODEL_BYTES, _FEWEST_AUDITS = 1_000_000_000, 8
+_HOPED_PATCH_BYTES = 20_000
 
 
 class _Memory(msgspec.Struct):
@@ -68,8 +69,7 @@ class Watch:
         self.hear: Callable[[list[Duel]], None] = lambda _: None
         self._load_model = load_model
         self._loaded: dict[int, Model] = {}
-        current = store.history.current()
-        self._alarms = Alarms(store, settings.drift, fleet, self._models([current.number])[0])
+        self._alarms = Alarms(store, settings.drift, fleet, load_model)
         saved = store.journal.memory(_NAME)
         self._memory = msgspec.msgpack.decode(saved, type=_Memory) if saved else _Memory()
         waiting = [(site, at) for _, site, at, _ in store.sites.reports_after(self._memory.report)]
@@ -186,11 +186,11 @@ class Watch:
         return [self._loaded[number] for number in numbers]
 
     def _next_patch_bytes(self, release: Release) -> int:
-        """A large first release says nothing of that, and its size would forbid any retrain."""
-        if release.base or release.size_bytes < _SMALL_WHOLE_BYTES:
+        """A large model that came whole says nothing of that, and would forbid any retrain."""
+        if release.size_bytes < max(LARGE_BYTES, release.offer.packages[0].size_bytes / 2):
             return release.size_bytes
         newest = self._store.history.newest()
-        return newest.size_bytes if newest.base else _HOPED_PATCH_BYTES
+        return _HOPED_PATCH_BYTES if newest.number == release.number else newest.size_bytes
 
     def _measure(
         self, release: Release, tallies: dict[int, Tally], duels: list[Duel], wall: float

@@ -9,6 +9,7 @@ import msgspec
 from siftline_common.blocks import Block, File, Span, cut
 
 Chain = list[File]  # the patches of a package
+LARGE_BYTES = 1_000_000  # a whole patch of this size is worth sharing among releases
 
 
 def blocks_of(chain: Chain) -> File:

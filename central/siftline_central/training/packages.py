@@ -5,17 +5,17 @@ tail of patches on that, for as long as the tail is slight. So a frozen backbone
 stored once, and a site that holds the root needs only the tail, however long it was away.
 """
 
-from siftline_central.store.files import Chain, Files, blocks_of
+from siftline_central.store.files import LARGE_BYTES, Chain, Files, blocks_of
 from siftline_central.store.history import History
 from siftline_central.store.records import Release
 from siftline_central.training.patches import make_patch
 from siftline_common.blocks import File, cut, size_of
 from siftline_common.protocol.messages import Package, tag_of
+from siftline_common.release.manifest import MAX_MODEL_BYTES
 from siftline_common.release.patch import apply_patch
 
 _LONGEST_CHAIN = 5  # for a site that missed some releases
 _LONGEST_TAIL = 8
-_LARGE_BYTES = 1_000_000  # as a whole patch
 _TAIL_SHARE = 0.25  # of the root's bytes
 
 
@@ -39,10 +39,10 @@ def make_packages(
         chains = {base_tag: [patch]} | {
             tag: [*chain, patch] for tag, chain in earlier.items() if len(chain) < _LONGEST_CHAIN
         }
-        if size_of(first) >= _LARGE_BYTES:
+        if size_of(first) >= LARGE_BYTES:
             if len(tail) > _LONGEST_TAIL:
                 tail = [patch_from(apply_patch(b"", history.blocks.read(first)))]
-            if _size(tail) <= _TAIL_SHARE * size_of(first):
+            if _size(tail) <= min(_TAIL_SHARE * size_of(first), MAX_MODEL_BYTES - size_of(first)):
                 whole, root = [first, *tail], base.offer.root or base_tag
                 chains[root] = tail
     whole = whole or [patch_from(b"")]

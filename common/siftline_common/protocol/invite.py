@@ -14,30 +14,10 @@ from siftline_common.protocol.framing import Broker, Endpoint, Topics
 from siftline_common.protocol.sealing import KEY_BYTES
 from siftline_common.release.manifest import MAX_MODEL_BYTES
 from siftline_common.site_settings import SiteSettings
-from siftline_common.units import format_duration, format_size
 
 Key = Annotated[bytes, msgspec.Meta(min_length=KEY_BYTES, max_length=KEY_BYTES)]
 _PAGE_BYTES = 2**20
 _MAX_FILE_BYTES = 3 * MAX_MODEL_BYTES // 2  # base64 adds a third
-_LONG_WAIT_S = 3600
-
-
-def slow_download(size_bytes: int, settings: SiteSettings, *, first: bool) -> str:
-    """What to tell the operator, if a site's limits stretch this download beyond an hour.
-
-    >>> slow_download(80_000_000, SiteSettings(), first=False)
-    'its 80 MB take a site about 7 days; raise site.downlink'
-    """
-    wait_s = (size_bytes - settings.downlink_burst_bytes) / settings.downlink_bytes_per_s
-    if wait_s < _LONG_WAIT_S:
-        return ""
-    capped = (
-        settings.downlink_bytes_per_s
-        < SiteSettings(downlink=settings.downlink).downlink_bytes_per_s
-    )
-    advice = f"raise site.{'data_cap' if capped else 'downlink'}"
-    advice += ", or use `invite --with-model`" if first else ""
-    return f"its {format_size(size_bytes)} take a site about {format_duration(wait_s)}; {advice}"
 
 
 class FirstModel(msgspec.Struct, frozen=True):

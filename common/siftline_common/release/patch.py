@@ -43,7 +43,7 @@ class Copy(_Part, frozen=True, tag=0):
     base_bytes: Place
 
 
-class Steps(_Part, frozen=True, tag=1):
+class Steps(_Part, frozen=True, tag=1, omit_defaults=True):
     """`rows` × `columns` float32s. They start from those in the base, and then from zero.
 
     Their integers are in `bulk`, or else among the patch's own.
