@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import zstandard
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from siftline_common.bulk_integers import pack_bulk
 from siftline_common.entropy import pack_integers
@@ -16,6 +16,7 @@ from siftline_common.errors import ReleaseError
 from siftline_common.release.patch import (
     ADAPTIVE_VALUES,
     PART_VALUES,
+    BulkSteps,
     Copy,
     Part,
     Patch,
@@ -111,14 +112,14 @@ def _changed(
             values, columns = np.frombuffer(content, "<f4"), math.prod(tensor.shape[1:])
             if bulk or columns < _SHORTEST_RUN or len(values) % columns:
                 columns = len(values)
-            tries = [Steps(0, 0, 0, len(values) // columns, columns, 1, 0)]
+            tries = [Steps(0, len(values) // columns, columns, 1, 0, None, 0)]
             if old and skipped < old.size_bytes:
-                known = min(len(content), old.size_bytes - skipped)
-                tries.append(replace(tries[0], base_offset=old.offset + skipped, base_bytes=known))
+                grown = max(0, skipped + len(content) - old.size_bytes) // 4
+                tries.append(replace(tries[0], base_offset=old.offset + skipped, grown=grown))
             coded = [each for steps in tries if (each := _on_lattice(steps, base, values, bulk))]
             found = min(coded, key=lambda each: _rough_bits(each[1]), default=None)
         if found and bulk:
-            yield _Placed(begin, end, replace(found[0], bulk=pack_bulk(found[1])))
+            yield _Placed(begin, end, BulkSteps(**asdict(found[0]), bulk=pack_bulk(found[1])))
         elif found:
             yield _Placed(begin, end, *found)
         elif len(content) >= _LEAST_PART_BYTES:

@@ -68,7 +68,7 @@ class Fetch(Message, frozen=True, tag=2):
     ]
 
 
-class Package(Message, frozen=True, omit_defaults=True):
+class Package(Message, frozen=True):
     """Patches. `base` is the tag of the digest of the release that they apply to, or empty.
 
     If that release is a `root`, later ones will have packages on it too, so a site keeps it.

@@ -25,7 +25,7 @@ from siftline_common.release.manifest import MAX_MODEL_BYTES
 from siftline_common.schema import Array
 
 PART_VALUES = 2**20  # a longer tensor is several parts, so that memory stays small
-ADAPTIVE_VALUES = 250_000  # in all parts without `bulk`, as Python decodes those one by one
+ADAPTIVE_VALUES = 250_000  # in all plain `Steps`, as Python decodes those one by one
 _LENGTH_BYTES = 4
 _DICTIONARY_END_BYTES = 2**20
 
@@ -43,24 +43,33 @@ class Copy(_Part, frozen=True, tag=0):
     base_bytes: Place
 
 
-class Steps(_Part, frozen=True, tag=1, omit_defaults=True):
-    """`rows` × `columns` float32s. They start from those in the base, and then from zero.
+class Steps(_Part, frozen=True, tag=1):
+    """`rows` × `columns` float32s, whose integers are among the patch's own.
 
-    Their integers are in `bulk`, or else among the patch's own.
+    They start from those at `base_offset`, or from zero if there is none. So do the last `grown`.
     """
 
-    base_offset: Place
-    base_bytes: Place
     rows: Annotated[int, msgspec.Meta(gt=0, le=PART_VALUES)]
     columns: Annotated[int, msgspec.Meta(gt=0, le=PART_VALUES)]
     multiple: int  # the step is multiple × 2 ** exponent
     exponent: Annotated[int, msgspec.Meta(ge=-200, le=200)]
-    bulk: Bulk | None = None
+    base_offset: Place | None
+    grown: Place
+
+    @property
+    def base_bytes(self) -> int:
+        return 0 if self.base_offset is None else 4 * max(0, self.rows * self.columns - self.grown)
 
     def start(self, base: bytes) -> Array:
         values, count = np.zeros(self.rows * self.columns), self.base_bytes // 4
-        values[:count] = np.frombuffer(base, "<f4", count, self.base_offset)
+        values[:count] = np.frombuffer(base, "<f4", count, self.base_offset or 0)
         return values
+
+
+class BulkSteps(Steps, frozen=True, tag=3):
+    """The same, with its integers in it."""
+
+    bulk: Bulk
 
 
 class Planes(_Part, frozen=True, tag=2):
@@ -70,7 +79,7 @@ class Planes(_Part, frozen=True, tag=2):
     data: memoryview
 
 
-Part = Copy | Steps | Planes
+Part = Copy | Steps | Planes | BulkSteps
 
 
 class Patch(msgspec.Struct, frozen=True, array_like=True):
@@ -86,7 +95,7 @@ class Patch(msgspec.Struct, frozen=True, array_like=True):
 
 def run_sizes(parts: Iterable[Part]) -> Array:
     """Of the patch's own integers."""
-    own = [part for part in parts if isinstance(part, Steps) and part.bulk is None]
+    own = [part for part in parts if type(part) is Steps]
     if sum(part.rows * part.columns for part in own) > ADAPTIVE_VALUES:
         raise ProtocolError("a patch holds more integers than it may")
     return np.repeat([p.columns for p in own], [p.rows for p in own] if own else 0).astype(np.int64)
@@ -99,7 +108,7 @@ def stepped(start: Array, integers: Array, multiple: int, exponent: int) -> byte
 
 def dictionary(base: bytes, parts: Iterable[Part]) -> zstandard.ZstdCompressionDict | None:
     """The base less what the parts use, which would only crowd the rest out of zstd's window."""
-    used = sorted((p.base_offset, p.base_bytes) for p in parts if not isinstance(p, Planes))
+    used = sorted((p.base_offset or 0, p.base_bytes) for p in parts if not isinstance(p, Planes))
     kept, position = [], 0
     for offset, size in [*used, (len(base), 0)]:
         kept.append(memoryview(base)[position:offset])
@@ -154,9 +163,9 @@ def _pieces(base: bytes, patch: Patch) -> Iterator[bytes | memoryview]:
             case Steps():
                 if (count := part.rows * part.columns) > PART_VALUES:
                     raise ProtocolError("a part of a patch is larger than it may be")
-                if part.bulk is None:
-                    integers, own = own[:count], own[count:]
-                else:
+                if isinstance(part, BulkSteps):
                     integers = unpack_bulk(part.bulk, count)
+                else:
+                    integers, own = own[:count], own[count:]
                 yield stepped(part.start(base), integers, part.multiple, part.exponent)
     yield rest
