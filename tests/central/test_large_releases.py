@@ -1,13 +1,16 @@
 """Releases of a large model, most of which never changes."""
 
+import msgspec
 import numpy as np
 import pytest
 from msgspec.structs import replace
 
 from siftline_central import project
+from siftline_central.jobs import plan_job
 from siftline_central.store import history
 from siftline_central.store.commands import Retrain
 from siftline_central.store.records import Rollout, Trained
+from siftline_central.training.job import run_job
 from siftline_central.training.packages import make_packages
 from siftline_common import site_settings
 from siftline_common.protocol.invite import Invite
@@ -51,6 +54,15 @@ def test_a_later_release_costs_the_link_and_both_disks_only_its_head(large):
     assert (first > 0.8 * FROZEN_BYTES).all()
     assert (costs() - first < [3000, 60_000, 30_000]).all()
     assert digest_of(rig.store.history.model(3)) == rig.site.core.model.digest
+
+
+def test_the_worker_sends_its_parent_no_backbone_and_the_weights_stay_whole(large):
+    store = large().store
+    trained = run_job(store, plan_job(project.read_settings(store.folder), 2, 1))
+    reply = msgspec.json.encode(store.history.lightened(trained))
+    assert len(reply) < 60_000
+    store.history.add_release(msgspec.json.decode(reply, type=Trained))
+    assert store.history.weights(2) == trained.weights
 
 
 def test_a_site_invited_with_the_model_never_fetches_the_backbone(large, tmp_path):
