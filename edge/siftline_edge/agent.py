@@ -25,6 +25,7 @@ from siftline_common.transport import Transport
 from siftline_edge import settings as own_settings
 from siftline_edge.core import AgentCore, Event, first_sample_id
 from siftline_edge.inbox import Inbox, Request
+from siftline_edge.local_head import head
 from siftline_edge.predictor import Answer, observe
 from siftline_edge.selectors import Selector, load_selector
 from siftline_edge.settings import AgentSettings
@@ -95,7 +96,7 @@ class Agent:
             database, settings, selector, Model, clock(), rng
         )
         self._core = self._new_core()
-        self._model = self._core.model
+        self._model, self._head = self._core.model, self._core.head
         self._swapped = threading.Condition()
         self._inbox = Inbox(first_sample_id(rng))
         self._transport: Transport = MqttTransport(
@@ -208,7 +209,7 @@ class Agent:
         names: list[str | None] | None,
     ) -> list[Answer]:
         observed = observe(model, self._inbox.take_ids(len(inputs)), inputs, labels, names)
-        answers = observed.answers()
+        answers = head.answers(observed, self._head)
         self._inbox.put_observed(observed)
         return answers
 
@@ -235,6 +236,7 @@ class Agent:
             self._fail(requests)
             return False
         self._failure = ""
+        self._head = self._core.head
         if self._core.model not in (self._model, None):
             with self._swapped:
                 self._model = self._core.model

@@ -4,6 +4,7 @@ import json
 import logging
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -93,6 +94,7 @@ def status(folder: Path, as_json: bool) -> None:
         ("Site", site["site"]),
         ("Agent", f"running, {link}" if site["running"] else "not running"),
         ("Release", f"{site['release'] or 'none yet'}{shadow}"),
+        *([("Head", _head_line(site["local_head"]))] if site["local_head"] else []),
         (
             "Samples",
             f"{site['seen']:,} seen, {site['spooled']:,} spooled, {site['waiting']:,} waiting, "
@@ -105,3 +107,10 @@ def status(folder: Path, as_json: bool) -> None:
     ]
     for name, value in lines:
         click.echo(f"{name:<9}{value}")
+
+
+def _head_line(head: dict[str, Any]) -> str:
+    line = f"{'answers' if head['answering'] else 'on trial'}, after {head['labels']:,} labels"
+    if head["score"] is not None:
+        line += f"; lately {head['score']:.1%} against the release's {head['release_score']:.1%}"
+    return f"{line}; {head['doubt']}" if head["doubt"] else line

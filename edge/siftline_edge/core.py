@@ -28,6 +28,7 @@ from siftline_common.transport import (
     Received,
 )
 from siftline_edge.audit import Auditor
+from siftline_edge.local_head.head import Head
 from siftline_edge.outbox import Kind, Outbox
 from siftline_edge.packer import Packer
 from siftline_edge.predictor import Observed
@@ -94,11 +95,18 @@ class AgentCore:
             )
             self._scored_by: tuple[Model, Selector] | None = None
             self._told = self._news
+            if self.model:  # so that it answers from the first sample on
+                self._selection.seat_head(self.model)
             save_state(database, state)
 
     @property
     def model(self) -> Model | None:
         return self._updates.model
+
+    @property
+    def head(self) -> Head | None:
+        """The local head, while it answers."""
+        return self._selection.tutor.answering if self._selection.tutor else None
 
     @property
     def wake_at(self) -> float:
@@ -183,6 +191,7 @@ class AgentCore:
             if before.conduct.concept != self.model.conduct.concept:
                 self._selection.drop_outdated(self.model)
             self._scored_by = self.model, self._selection.selector
+            self._selection.seat_head(self.model)
             self._selection.size_spool(self.model)
             self._selection.rescore(self.model)
 

@@ -11,13 +11,17 @@ from siftline_common.schema import Array
 
 
 class Answer(msgspec.Struct, frozen=True, eq=False, gc=False):
-    """`probabilities` follows the order of the release's classes. Give `id` to `Agent.label`."""
+    """`probabilities` follows the order of the release's classes. Give `id` to `Agent.label`.
+
+    `local` is true where the site's local head answered in the release's place.
+    """
 
     id: str
     label: str
     confidence: float
     probabilities: Array
     release: int
+    local: bool = False
 
 
 class Observed(msgspec.Struct, eq=False, gc=False):

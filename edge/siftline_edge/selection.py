@@ -14,6 +14,8 @@ from siftline_common.samples.labels import UNLABELLED, positions, respelled
 from siftline_common.schema import Array, from_bytes, sample_bytes
 from siftline_edge.audit import Auditor
 from siftline_edge.batch import Batch
+from siftline_edge.local_head.storage import Storage
+from siftline_edge.local_head.tutor import Tutor
 from siftline_edge.outbox import Outbox
 from siftline_edge.predictor import Observed, parse_id
 from siftline_edge.reports import Reporter
@@ -52,12 +54,19 @@ class Selection:
         self._reporter = reporter
         self._edges, self._costed = 0.0, 0
         self._window = LabelWindow(database, state.counters, settings.label_window_bytes)
+        self.tutor: Tutor | None = None
 
     @property
     def selector(self) -> Selector:
         if self._own_selector is not None:
             return self._own_selector
         return self._built_in(self._state.settings.selector)
+
+    def seat_head(self, model: Model) -> None:
+        if not self._settings.local_head:
+            Storage(self._database).clear()
+        elif self.tutor is None or self.tutor.model is not model:
+            self.tutor = Tutor(self._database, self._state.counters, model)
 
     def size_spool(self, model: Model) -> None:
         capacity = max(1, self._settings.spool_bytes // sample_bytes(model.schema.layout))
@@ -77,11 +86,11 @@ class Selection:
         self._reporter.note_answers(seen, labels)
         if any(seen.names):
             self._take_over_names(seen)
-        self._window.add(seen)
 
         outputs = seen.probabilities, seen.embeddings
         if seen.model is not model:
             outputs = model.run(seen.inputs)
+        self._window.add(seen, self.tutor.observe(seen, *outputs) if self.tutor else None)
         self._reporter.duel(model, seen.inputs, seen.labels, outputs[0])
         ids = seen.first_id + np.arange(count)
         scores = self._score(
@@ -163,6 +172,8 @@ class Selection:
             inputs = from_bytes(model.schema.layout, b"".join(each.raw for each, _ in pairs))
             self._reporter.duel(model, inputs, truth)
             self._state.counters.labelled += len(pairs)
+            if self.tutor:
+                self.tutor.label(pairs)
         if samples := list(spooled.values()):
             self._spool.rescore(samples, self._revisit(samples, model))
         if offered := list(candidates.values()):

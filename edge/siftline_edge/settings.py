@@ -20,6 +20,7 @@ class AgentSettings(msgspec.Struct, frozen=True):
     spool_size: str = "128MB"
     label_window: str = "256MB"
     uplink_limit: str = UNLIMITED
+    local_head: bool = False
 
     def __post_init__(self) -> None:
         check_quantity(self, "spool_size", parse_size)

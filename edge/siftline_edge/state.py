@@ -13,6 +13,7 @@ from siftline_common.protocol.messages import Desired, Offer
 from siftline_common.protocol.reports import Duel, Tally
 from siftline_common.site_settings import SiteSettings
 from siftline_edge import shelf
+from siftline_edge.local_head import storage as head_storage
 
 FILE = "agent.db"
 _FORMAT = 1
@@ -20,6 +21,7 @@ _TABLES = f"""
 CREATE TABLE state (only INTEGER PRIMARY KEY CHECK (only = 1), content BLOB NOT NULL);
 
 {shelf.TABLES}
+{head_storage.TABLES}
 CREATE TABLE chunks (position INTEGER PRIMARY KEY, data BLOB NOT NULL);
 
 CREATE TABLE spool (
@@ -31,7 +33,7 @@ CREATE INDEX spool_name ON spool (name) WHERE name IS NOT NULL;
 CREATE TABLE blocks (
     block INTEGER PRIMARY KEY AUTOINCREMENT, first_id INTEGER NOT NULL, last_id INTEGER NOT NULL,
     release INTEGER NOT NULL, size_bytes INTEGER NOT NULL, unlabelled INTEGER NOT NULL,
-    ids BLOB NOT NULL, predicted BLOB NOT NULL);
+    ids BLOB NOT NULL, predicted BLOB NOT NULL, opinions BLOB);
 CREATE INDEX blocks_id ON blocks (first_id);
 CREATE TABLE block_inputs (block INTEGER PRIMARY KEY, raw BLOB NOT NULL);
 CREATE TABLE marks (

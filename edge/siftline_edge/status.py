@@ -7,12 +7,14 @@ from typing import Any
 import msgspec
 
 from siftline_common.database import is_owned
+from siftline_edge.local_head.storage import Storage
 from siftline_edge.state import load_state, open_site
 
 
 def read_status(folder: Path) -> dict[str, Any]:
     with closing(open_site(folder, None)) as database:
         state = load_state(database)
+        head = Storage(database).status()
     running = is_owned(folder)
     return {
         "site": state.invite.site,
@@ -21,6 +23,7 @@ def read_status(folder: Path) -> dict[str, Any]:
         "release": state.release,
         "desired_release": state.desired and state.desired.release.number,
         "shadow": state.shadow,
+        "local_head": head,
         "budget": state.settings.describe_budget(),
         "short_of_bytes": state.short_of_bytes,
         "waiting": state.waiting,

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from siftline_common.schema import Array
 from siftline_edge.predictor import Observed
 from siftline_edge.state import Counters
 
@@ -24,6 +25,7 @@ class Waiting:
     release: int
     predicted: int
     first_label: bool
+    opinion: int  # the local head's answer, or −1
 
 
 class LabelWindow:
@@ -33,27 +35,27 @@ class LabelWindow:
         self._limit_bytes = limit_bytes
         self._size_bytes = database.execute("SELECT total(size_bytes) FROM blocks").fetchone()[0]
 
-    def add(self, batch: Observed) -> None:
+    def add(self, batch: Observed, opinions: Array | None) -> None:
         """Keep what has no label, and what has a caller's id by which its label may be mended."""
         rows = [i for i, label in enumerate(batch.labels) if label is None or batch.names[i]]
         if rows and self._limit_bytes:
             block_bytes = min(_BLOCK_BYTES, self._limit_bytes // 16)
             count = max(1, block_bytes // (batch.inputs[0].nbytes + _ROW_BYTES))
             for start in range(0, len(rows), count):
-                self._add_block(batch, rows[start : start + count])
+                self._add_block(batch, rows[start : start + count], opinions)
         while self._size_bytes > self._limit_bytes:
             self._drop_oldest()
 
     def note_label(self, id_: int) -> Waiting | None:
         """Record that a sample has a label now, and return it. None if it is not here."""
         row = self._database.execute(
-            "SELECT block, release, ids, predicted FROM blocks WHERE first_id <= ? "
+            "SELECT block, release, ids, predicted, opinions FROM blocks WHERE first_id <= ? "
             "ORDER BY first_id DESC LIMIT 1",
             [id_],
         ).fetchone()
         if row is None:
             return None
-        block, release, ids, predicted = row
+        block, release, ids, predicted, opinions = row
         found = np.flatnonzero(np.frombuffer(ids, "<i8") == id_)
         if not len(found):
             return None
@@ -72,14 +74,15 @@ class LabelWindow:
                 "UPDATE blocks SET unlabelled = unlabelled - 1 WHERE block = ?", [block]
             )
         answer = int(np.frombuffer(predicted, "<u2")[position])
-        return Waiting(raw, release, answer, bool(first_label))
+        opinion = int(np.frombuffer(opinions, "<u2")[position]) if opinions else -1
+        return Waiting(raw, release, answer, bool(first_label), opinion)
 
-    def _add_block(self, batch: Observed, rows: list[int]) -> None:
+    def _add_block(self, batch: Observed, rows: list[int], opinions: Array | None) -> None:
         raw = batch.inputs[rows].tobytes()
         named = [(i, name) for i in rows if (name := batch.names[i])]
-        size = len(raw) + 10 * len(rows) + _ROW_BYTES + sum(_ROW_BYTES + len(n) for _, n in named)
+        size = len(raw) + 12 * len(rows) + _ROW_BYTES + sum(_ROW_BYTES + len(n) for _, n in named)
         block = self._database.execute(
-            "INSERT INTO blocks VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)",
+            "INSERT INTO blocks VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)",
             [
                 batch.first_id + rows[0],
                 batch.first_id + rows[-1],
@@ -88,6 +91,7 @@ class LabelWindow:
                 sum(batch.labels[i] is None for i in rows),
                 (batch.first_id + np.array(rows, "<i8")).tobytes(),
                 batch.probabilities[rows].argmax(axis=1).astype("<u2").tobytes(),
+                None if opinions is None else opinions[rows].astype("<u2").tobytes(),
             ],
         ).lastrowid
         self._database.execute("INSERT INTO block_inputs VALUES (?, ?)", [block, raw])

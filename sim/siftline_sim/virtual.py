@@ -20,6 +20,7 @@ from siftline_common.schema import Array
 from siftline_common.units import format_duration, parse_duration
 from siftline_edge import core as edge
 from siftline_edge.core import AgentCore, first_sample_id
+from siftline_edge.local_head.head import answers
 from siftline_edge.predictor import observe
 from siftline_edge.selectors import load_selector
 from siftline_edge.state import open_site
@@ -65,7 +66,7 @@ class VirtualSite:
             raise InvariantError(f"{self.name} had a model, and now has none")
         observed = observe(self.core.model, self._next_id, inputs, labels)
         self._next_id += len(inputs)
-        answered = Answered.of(observed.answers())
+        answered = Answered.of(answers(observed, self.core.head))
         self.step(observed)
         return answered
 
