@@ -87,7 +87,7 @@ def is_sparse(matrix: object) -> bool:
 def csr_of(matrix: Any) -> Csr:
     """From any of scipy's formats. CSC has CSR's attributes, so those alone cannot be trusted."""
     matrix = matrix.tocsr() if hasattr(matrix, "tocsr") else matrix
-    *_, count, features = 1, *matrix.shape  # a row of a sparse array has one axis
+    count, features = (1, *matrix.shape)[-2:]  # a row of a sparse array has one axis
     data, indices, indptr = map(np.asarray, (matrix.data, matrix.indices, matrix.indptr))
     return Csr(data, indices, indptr, (count, features))
 
