@@ -28,6 +28,7 @@ from siftline_central.tuning.score import score_for
 from siftline_common.config import load_settings, render_settings
 from siftline_common.database import FolderInUseError, own_folder, write_private
 from siftline_common.errors import InputError, SiftlineError
+from siftline_common.learning.shapes import check_design
 from siftline_common.learning.synopses import load_drawer
 from siftline_common.protocol.invite import FirstModel, Invite
 from siftline_common.protocol.parcels import Sample
@@ -56,6 +57,7 @@ def create_project(folder: Path, data: Dataset, settings: ProjectSettings, wall:
     metric = settings.metric.resolved(np.bincount(positions(filter(None, data.labels), classes)))
     settings = msgspec.structs.replace(settings, metric=metric)
     _check_plugins(settings)
+    check_design(settings.recipe, data.layout)
     rng = np.random.default_rng(settings.retraining.seed)
     held = hold_out(data.labels, settings.gate.held_out, metric, rng)
     if not settings.broker.url and not settings.broker.port:

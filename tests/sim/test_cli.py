@@ -92,6 +92,7 @@ def test_the_demo_improves_a_model_for_fewer_bytes_than_sending_everything(tmp_p
         (("--uplink", "80"), "'80' is not a size"),
         (("--set", "training.step=3"), "did you mean 'training.steps'"),
         (("--test", "missing.npz"), "missing.npz"),
+        (("--set", "synopsis.reduction=hashing"), '"hashing" does not fit images; use "shrink"'),
     ],
 )
 def test_a_mistake_gets_one_message_and_exit_code_2(bars, tmp_path, arguments, message):
