@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,8 @@ from siftline_common.learning.fit import fit, repeatable
 from siftline_common.learning.networks import Network
 from siftline_common.learning.optimiser import Optimiser
 from siftline_common.learning.settings import TrainingSettings
+from siftline_common.learning.sifting import sifted
+from siftline_common.learning.trainable import Manner
 from siftline_common.schema import Column, Images, Schema, Sequences, Table
 from tests.recipes import recipe
 
@@ -140,6 +144,59 @@ def test_a_training_to_convergence_ends_by_itself_with_the_rule_learnt():
     assert heard[-1].done == 1
     assert 5 < heard[-1].epochs < 100
     assert network(torch.tensor([[-1.0], [1.0]]))[0].argmax(dim=1).tolist() == [0, 1]
+
+
+def test_sifted_epochs_hold_the_rows_near_the_boundary_and_no_more_wrong_labels():
+    def draw():
+        inputs, targets = rows_by_sign(1000, next(seeds))
+        return Synopsis(inputs, targets, np.random.default_rng(0).permutation(1000))
+
+    network, seeds = network_for(NUMBER), itertools.count()
+    inputs = draw().inputs
+    fit(network, Course.whole(inputs, (inputs[:, 0] > 0).astype(int)), TrainingSettings(), seed=0)
+    epoch = sifted(Course(draw(), 10**6, draw), network, 10, seed=0).draw()
+    assert len(epoch) == 1000
+    assert (np.diff(epoch.keys) >= 0).all()
+    assert np.median(np.abs(epoch.inputs)) < 0.3  # of all rows, it is 0.67
+    assert np.mean((epoch.inputs[:, 0] > 0) != epoch.targets) == pytest.approx(0.2, abs=0.04)
+
+
+@pytest.mark.parametrize(
+    ("settings", "stored", "draws"),
+    [({}, 999, 1), ({"sift": 4}, 999, 4), ({"sift": 4}, 24, 3), ({"steps": "converge"}, 999, 5)],
+    ids=["not by default", "on request", "as the store allows", "to converge"],
+)
+def test_an_epoch_is_sifted_from_several_synopses(settings, stored, draws):
+    def draw():
+        drawn.append(first)
+        return first
+
+    def end_at_the_second_epoch(*_):
+        if drawn and network.training:
+            raise TimeoutError
+
+    first, drawn = Course.whole(*rows_by_sign(8, 0)).first, []
+    settings = TrainingSettings(**{"steps": 10, "batch_size": 4, **settings})
+    network = network_for(NUMBER)
+    network.register_forward_pre_hook(end_at_the_second_epoch)
+    with pytest.raises(TimeoutError):
+        fit(network, Course(first, stored, draw), settings, seed=0)
+    assert len(drawn) == draws
+
+
+def test_rotated_steps_learn_from_columns_that_are_nearly_alike():
+    def loss(rotate):
+        network = torch.nn.Linear(4, 1, bias=False)
+        network.manner, network.weight.data = Manner(), torch.zeros(1, 4)
+        optimiser = Optimiser(network, 0, rotate=rotate)
+        for _ in range(300):
+            inputs = 10 * torch.randn(64, 1) + torch.randn(64, 4) / 10
+            error = (network(inputs) - (inputs[:, :1] - inputs[:, 1:2])).square().mean()
+            error.backward()
+            optimiser.step(0.005)
+        return error.item()
+
+    assert loss(rotate=True) < loss(rotate=False) / 5
 
 
 def test_a_watcher_hears_of_each_tenth_and_changes_nothing():

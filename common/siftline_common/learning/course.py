@@ -27,6 +27,11 @@ class Synopsis:
     def take(self, rows: Array) -> "Synopsis":
         return Synopsis(self.inputs[rows], self.targets[rows], self.keys[rows])
 
+    @classmethod
+    def joined(cls, parts: list["Synopsis"]) -> "Synopsis":
+        whole = cls(*map(np.concatenate, zip(*(vars(p).values() for p in parts), strict=True)))
+        return whole.take(whole.keys.argsort(kind="stable"))
+
 
 @dataclass(frozen=True)
 class Course:

@@ -19,6 +19,7 @@ from siftline_common.learning.lessons import Lessons
 from siftline_common.learning.optimiser import Optimiser
 from siftline_common.learning.pace import Converging, Pace, Planned
 from siftline_common.learning.settings import TrainingSettings
+from siftline_common.learning.sifting import sifted
 from siftline_common.learning.trainable import Trainable, probabilities
 from siftline_common.schema import Array, Layout, Table
 
@@ -32,6 +33,7 @@ _NORM_BATCHES = 20
 _PRACTICE_SAMPLES = 1024
 _LARGE_STORE = 50_000  # more samples than this bring no more steps, and need less weight decay
 _REPORTS = 10
+_SIFT = 5
 
 
 def fit(
@@ -57,12 +59,15 @@ def fit(
     for weights in network.to(device).train().parameters():
         if weights.dim() == 4:
             weights.data = weights.data.to(memory_format=torch.channels_last)
-    optimiser = Optimiser(network, manner.weight_decay * min(1, _LARGE_STORE / course.stored))
+    converge = settings.steps == "converge"
+    decay = manner.weight_decay * min(1, _LARGE_STORE / course.stored)
+    optimiser = Optimiser(network, decay, rotate=converge)
     pace: Pace = Planned(network, steps, settings.time_limit_s)
-    if settings.steps == "converge" and course.check:
+    if converge and course.check:
         pace = Converging(network, course.check, epoch_steps, settings.time_limit_s)
     lessons = Lessons(layout, network.classes, settings, seed)
-    batches = lessons.batches(course, size)
+    sift = (_SIFT if converge else 1) if settings.sift == "auto" else settings.sift
+    batches = lessons.batches(sifted(course, network, sift, seed), size)
 
     def report() -> None:
         if watcher:
@@ -94,6 +99,8 @@ def fit(
     if pace.result is not network:
         network.load_state_dict(pace.result.state_dict())
     if manner.refit_norms:
+        if sift > 1:
+            batches = lessons.batches(course, size)
         # Batch norm has seen only augmented samples, and its averages lag behind the weights.
         plain = (torch.from_numpy(batch.inputs) for batch in batches)
         update_bn(islice(plain, min(step, _NORM_BATCHES)), network, device)

@@ -14,7 +14,7 @@ _WARM_UP = 0.1  # of a planned training
 _WARM_UP_STEPS = 50
 _TAIL = 4  # the average weighs step t as t to this power
 _PATIENCE_EPOCHS, _PATIENCE_SHARE = 2, 0.25
-_LEAST_GAIN = 0.001  # of the loss
+_LEAST_GAINS = 0.001, 0.0005  # in the loss, and in the share of mistakes
 _DOUBT = 0.01  # so that a few wrong labels do not decide the loss
 
 
@@ -51,8 +51,9 @@ class Planned:
 class Converging:
     """A constant rate, with the weights averaged in place of a fall, so that it can end anywhere.
 
-    The loss on `check` is measured after each epoch. It ends when that has not fallen for two
-    epochs and for a quarter of the steps.
+    The loss and the mistakes on `check` are measured after each epoch. It ends when neither has
+    fallen for two epochs and for a quarter of the steps. The loss alone would end it too soon, as
+    smoothing and decay make a network more cautious even while its answers improve.
     """
 
     def __init__(
@@ -63,7 +64,7 @@ class Converging:
         self._check = check
         self._epoch_steps = epoch_steps
         self._limit_s = limit_s
-        self._best_loss, self._best_step = math.inf, 0
+        self._best, self._best_step = np.full(2, math.inf), 0
         tensors = zip(self.result.state_dict().values(), network.state_dict().values(), strict=True)
         self._pairs = [pair for pair in tensors if pair[0].is_floating_point()]
 
@@ -78,9 +79,11 @@ class Converging:
 
     def _converged(self, step: int) -> bool:
         check = self._check
-        own = probabilities(self.result, check.inputs)[np.arange(len(check)), check.targets]
+        answers = probabilities(self.result, check.inputs)
+        own = answers[np.arange(len(check)), check.targets]
         loss = -np.log((own + _DOUBT) / (1 + _DOUBT)).mean()
-        if loss < (1 - _LEAST_GAIN) * self._best_loss:
-            self._best_loss, self._best_step = loss, step
+        figures = np.array([loss, np.mean(answers.argmax(axis=1) != check.targets)])
+        if (better := figures < self._best - _LEAST_GAINS).any():
+            self._best, self._best_step = np.where(better, figures, self._best), step
         patience = max(_PATIENCE_EPOCHS * self._epoch_steps, _PATIENCE_SHARE * step, _WARM_UP_STEPS)
         return step - self._best_step >= patience

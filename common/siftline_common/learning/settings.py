@@ -88,6 +88,13 @@ class TrainingSettings(Struct, frozen=True, forbid_unknown_fields=True):
             'The part of each batch that leans to new samples. "auto" is 0.5 for tables, else 0.'
         ),
     ] = "auto"
+    sift: Annotated[
+        Literal["auto"] | Annotated[int, Meta(ge=1, le=100)],
+        about(
+            "An epoch keeps the samples that the model is unsure of, from this many synopses. "
+            '"auto" is 5 with steps = "converge", else 1.'
+        ),
+    ] = "auto"
     patch_bits: Annotated[
         float,
         about(
