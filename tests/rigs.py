@@ -13,8 +13,9 @@ import numpy as np
 from siftline_central.store.commands import Retrain
 from siftline_common.config import load_settings
 from siftline_common.protocol.sealing import coordinator_channel
+from siftline_common.samples.prepare import prepare_batch
 from siftline_common.samples.readers import Dataset
-from siftline_common.schema import Clips, Column, Table
+from siftline_common.schema import Clips, Column, Sparse, Table
 from siftline_common.transport import Publish
 from siftline_sim.engine import deploy
 from siftline_sim.plan import make_plan
@@ -29,6 +30,20 @@ def points(count, columns=2, seed=0):
     inputs = np.random.default_rng(seed).normal(size=(count, columns)).astype(np.float32)
     layout = Table(tuple(Column(f"x{i}") for i in range(columns)), "side")
     return Dataset(layout, inputs, np.where(inputs[:, 0] > 0, "right", "left").astype(object))
+
+
+def mails(count, classes=("ham", "spam"), seed=0, vocabulary=0):
+    """Sparse rows over a million features. Each class has 20 words of its own beside 200 common."""
+    words = np.random.default_rng(vocabulary).choice(10**6, 400, replace=False) + 1
+    rng, rows = np.random.default_rng(seed), []
+    targets = rng.integers(len(classes), size=count)
+    for target in targets:
+        drawn = np.r_[
+            rng.integers(200, size=rng.integers(40)), 200 + 20 * target + rng.choice(20, 4)
+        ]
+        rows.append(np.transpose(np.unique(words[drawn], return_counts=True)))
+    layout = Sparse(24)
+    return Dataset(layout, prepare_batch(layout, rows), np.array(classes, object)[targets])
 
 
 def write_bars(path, count=600, seed=0):

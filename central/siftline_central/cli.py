@@ -307,7 +307,8 @@ def unpin(folder: Path) -> None:
     "--samples",
     type=console.PATH,
     metavar="PATH",
-    help="All stored samples: a .npz file, a .csv file for tables, or a folder for images.",
+    help="All stored samples: a .npz file, a .csv file for tables, a folder for images, or a .svm "
+    "file for sparse rows.",
 )
 def export(folder: Path, model: Path | None, samples: Path | None) -> None:
     """Write out the serving release, the stored samples, or both."""

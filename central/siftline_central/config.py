@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from siftline_central.tuning.settings import TuningSettings
 from siftline_common.config import about, check_quantity, suggest
 from siftline_common.errors import InputError
+from siftline_common.learning.linear.settings import LinearSettings
 from siftline_common.learning.model_settings import ModelSettings
 from siftline_common.learning.settings import Recipe, SynopsisSettings, TrainingSettings
 from siftline_common.metric import Metric
@@ -166,13 +167,14 @@ class ProjectSettings(msgspec.Struct, frozen=True):
     model: ModelSettings = msgspec.field(default_factory=ModelSettings)
     synopsis: SynopsisSettings = msgspec.field(default_factory=SynopsisSettings)
     training: TrainingSettings = msgspec.field(default_factory=TrainingSettings)
+    linear: LinearSettings = msgspec.field(default_factory=LinearSettings)
     tuning: TuningSettings = msgspec.field(default_factory=TuningSettings)
     images: ImageSettings = msgspec.field(default_factory=ImageSettings)
     broker: BrokerSettings = msgspec.field(default_factory=BrokerSettings)
 
     @property
     def recipe(self) -> Recipe:
-        return Recipe(self.model, self.synopsis, self.training)
+        return Recipe(self.model, self.synopsis, self.training, self.linear)
 
 
 def anchored(settings: Settings, folder: Path) -> Settings:

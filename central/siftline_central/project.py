@@ -52,6 +52,7 @@ def create_project(folder: Path, data: Dataset, settings: ProjectSettings, wall:
     from siftline_central.training.portions import hold_out
 
     settings = config.anchored(settings, Path())
+    settings = msgspec.structs.replace(settings, model=settings.model.suited(data.layout))
     classes, known = class_names(data.labels), first_classes(settings, data)
     settings.metric.check(known or classes)
     metric = settings.metric.resolved(np.bincount(positions(filter(None, data.labels), classes)))
@@ -100,13 +101,14 @@ def open_store(folder: Path) -> closing[Store]:
 
 
 def read_settings(folder: Path) -> ProjectSettings:
-    Store(folder / database.FILE).close()  # a folder without a project gets that message first
+    with open_store(folder) as store:  # a folder without a project gets that message first
+        layout = store.identity.layout
     settings = config.anchored(load_settings(ProjectSettings, folder / config.FILE), folder)
     if not (settings.broker.url or settings.broker.port):
         raise InputError(
             f"{folder / config.FILE}: under [broker], give a url, or a port for the embedded broker"
         )
-    return settings
+    return msgspec.structs.replace(settings, model=settings.model.suited(layout))
 
 
 def run_command(

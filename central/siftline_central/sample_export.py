@@ -12,7 +12,8 @@ from PIL import Image
 from siftline_central.store.database import Store
 from siftline_common.errors import InputError
 from siftline_common.samples.folders import UNLABELLED_FOLDER
-from siftline_common.schema import Array, Column, Images, Table, from_bytes
+from siftline_common.samples.svmlight import line_of
+from siftline_common.schema import Array, Column, Images, Sparse, Table, from_bytes
 from siftline_common.site_settings import LOSSLESS
 from siftline_common.spreadsheets import text_cell
 
@@ -20,10 +21,12 @@ Row = tuple[int, str, str, Array, str]  # position, site, label, sample, fidelit
 
 
 def export_samples(store: Store, path: Path) -> int:
-    """Write .npz or .csv if `path` ends so, and else class folders. Returns the count."""
+    """Write .npz, .csv or .svm if `path` ends so, and else class folders. Returns the count."""
     layout = store.identity.layout
     if path.exists() and not (path.is_dir() and not any(path.iterdir())):
         raise InputError(f"{path} exists already; choose a new name")
+    if isinstance(layout, Sparse):
+        return _write_sparse(_rows(store), path)
     if path.suffix.lower() == ".npz":
         return _write_arrays(list(_rows(store)), path)
     if isinstance(layout, Table) and path.suffix.lower() == ".csv":
@@ -68,6 +71,17 @@ def _write_table(rows: Iterator[Row], layout: Table, path: Path) -> int:
         for _, site, label, sample, _ in rows:
             cells = map(_cell, layout.columns, sample)
             writer.writerow([*cells, text_cell(label), text_cell(site)])
+            count += 1
+    return count
+
+
+def _write_sparse(rows: Iterator[Row], path: Path) -> int:
+    if path.suffix.lower() != ".svm":
+        raise InputError(f"{path}: this project's samples go to a .svm file")
+    count = 0
+    with path.open("w", encoding="utf-8") as file:
+        for _, site, label, sample, _ in rows:
+            file.write(f"{line_of(label, sample)} # {site}\n")
             count += 1
     return count
 

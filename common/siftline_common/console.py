@@ -79,8 +79,9 @@ model_options = options(
     click.option(
         "--model",
         metavar="NAME",
-        help="conv, dense, rnn, lstm or gru; your own as module:factory; or a pretrained backbone: "
-        "a Hugging Face name or folder, or an ONNX file.  [default: dense for tables, else conv]",
+        help="conv, dense, rnn, lstm or gru; the linear pac or fsol; your own as module:factory; "
+        "or a pretrained backbone: a Hugging Face name or folder, or an ONNX file.  "
+        "[default: dense for tables, pac for sparse rows, else conv]",
     ),
     click.option("--weights", metavar="FILE", help="Your own model's trained weights."),
     click.option("--classes", metavar="FILE", help="Its classes, in the order of its outputs."),

@@ -2,10 +2,12 @@
 
 A *prepared* sample is an array of the layout's `shape` and `dtype`. Models, selectors, the spool,
 the link and the store all hold samples in that one form, in batches along a first axis.
+Sparse rows differ in length, so a batch of them is an object array, with an array for each.
 """
 
+import itertools
 import math
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 import numpy as np
@@ -16,6 +18,9 @@ Array = NDArray[Any]
 MAX_CLASSES = 1000
 MAX_LABEL_CHARACTERS = 200
 MAX_SAMPLE_BYTES = 4 * 2**20
+MAX_INDEX = 2**22 - 1  # of a sparse feature
+MAX_ENTRIES = 2**16 - 1  # in a sparse row
+END = np.array([-1, 0], np.float32)  # of a sparse row
 
 
 class Images(msgspec.Struct, frozen=True, tag="images", omit_defaults=True):
@@ -69,7 +74,20 @@ class Table(msgspec.Struct, frozen=True, tag="table"):
         return (len(self.columns),)
 
 
-Layout = Images | Clips | Sequences | Table
+class Sparse(msgspec.Struct, frozen=True, tag="sparse"):
+    """Each row is float32 (index, value) pairs, by rising index, and then END.
+
+    Any index may occur at any time. `usual_entries` only sizes batches and buffers. `first_index`
+    is the one for which the first column of a caller's matrix stands.
+    """
+
+    usual_entries: Annotated[int, msgspec.Meta(ge=1)]
+    first_index: int = 1
+    dtype: ClassVar[type[np.generic]] = np.object_
+    shape: ClassVar[tuple[int, ...]] = ()
+
+
+Layout = Images | Clips | Sequences | Table | Sparse
 
 
 class Schema(msgspec.Struct, frozen=True):
@@ -81,13 +99,37 @@ class Schema(msgspec.Struct, frozen=True):
 
 def plural(layout: Layout) -> str:
     """What a message calls such samples."""
-    return "rows of a table" if isinstance(layout, Table) else type(layout).__name__.lower()
+    rows = {Table: "rows of a table", Sparse: "sparse rows"}
+    return rows.get(type(layout), type(layout).__name__.lower())
+
+
+def in_time_order(layout: Layout) -> bool:
+    """Whether files of such samples are taken to be in the order in which they came."""
+    return isinstance(layout, Table | Sparse)
 
 
 def sample_bytes(layout: Layout) -> int:
+    if isinstance(layout, Sparse):
+        return END.nbytes * (layout.usual_entries + 1)
     return math.prod(layout.shape) * np.dtype(layout.dtype).itemsize
 
 
 def from_bytes(layout: Layout, raw: bytes) -> Array:
     """The batch of prepared samples whose bytes are joined in `raw`. It is read-only."""
+    if isinstance(layout, Sparse):
+        return split_rows(raw)
     return np.frombuffer(raw, layout.dtype).reshape(-1, *layout.shape)
+
+
+def split_rows(raw: bytes) -> Array:
+    pairs = np.frombuffer(raw, np.float32).reshape(-1, 2)
+    ends = (np.flatnonzero(pairs[:, 0] == END[0]) + 1).tolist()
+    return np.fromiter((pairs[a:b] for a, b in itertools.pairwise([0, *ends])), object, len(ends))
+
+
+def to_bytes(inputs: Array) -> bytes:
+    return b"".join(inputs) if inputs.dtype == object else inputs.tobytes()
+
+
+def batch_bytes(inputs: Array) -> int:
+    return sum(row.nbytes for row in inputs) if inputs.dtype == object else inputs.nbytes

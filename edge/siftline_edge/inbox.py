@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from siftline_common.errors import SiftlineError
+from siftline_common.schema import batch_bytes
 from siftline_common.transport import LinkEvent, Received
 from siftline_edge.core import AgentCore, Event, Overflowed
 from siftline_edge.predictor import Observed, merged
@@ -62,7 +63,8 @@ class Inbox:
             if not self._observed:
                 self._anything.set()
             self._observed.append(batch)
-            self._observed_bytes += batch.inputs.nbytes + batch.embeddings.nbytes + _ENTRY_BYTES
+            self._observed_bytes += batch_bytes(batch.inputs) + batch.embeddings.nbytes
+            self._observed_bytes += _ENTRY_BYTES
             if self._observed_bytes >= QUEUE_BYTES // 4:
                 self._hurry()
 

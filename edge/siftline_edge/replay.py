@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 
 from siftline_common.samples.readers import Dataset
+from siftline_common.schema import sample_bytes
 from siftline_edge.agent import Agent
 from siftline_edge.predictor import Answer
 
@@ -17,7 +18,7 @@ def replay(
     agent: Agent, data: Dataset, rate_per_s: float | None, stop: threading.Event
 ) -> Iterator[list[Answer]]:
     """Answer `data` in order, with its labels, until it ends or `stop` is set."""
-    step = min(_BATCH_SAMPLES, _BATCH_BYTES // data.inputs[0].nbytes)
+    step = min(_BATCH_SAMPLES, _BATCH_BYTES // sample_bytes(data.layout))
     step = max(1, int(min(step, rate_per_s * _BATCH_S)) if rate_per_s else step)
     began = time.monotonic()
     for start in range(0, len(data), step):

@@ -221,11 +221,15 @@ class Selection:
         return scores
 
     def _costs(self, inputs: Array) -> Array:
-        """Relative sizes on the link. Images cost by how busy they are, and numbers all alike."""
-        if inputs.dtype != np.uint8:
+        """Relative sizes on the link. Images cost by how busy they are, sparse rows by their
+        length, and other numbers all alike."""
+        if inputs.dtype == np.float32:
             return np.ones(len(inputs))
-        rows = inputs[:, ::2].astype(np.int16)
-        edges = (np.abs(np.diff(rows, axis=2)) > _EDGE).reshape(len(inputs), -1).sum(axis=1) + 1.0
+        if inputs.dtype == object:
+            edges = np.fromiter(map(len, inputs), float, len(inputs))
+        else:
+            steps = np.abs(np.diff(inputs[:, ::2].astype(np.int16), axis=2))
+            edges = (steps > _EDGE).reshape(len(inputs), -1).sum(axis=1) + 1.0
         self._edges += edges.sum()
         self._costed += len(inputs)
         return np.asarray((1 + edges * self._costed / self._edges) / 2)

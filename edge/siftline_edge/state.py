@@ -33,7 +33,7 @@ CREATE INDEX spool_name ON spool (name) WHERE name IS NOT NULL;
 CREATE TABLE blocks (
     block INTEGER PRIMARY KEY AUTOINCREMENT, first_id INTEGER NOT NULL, last_id INTEGER NOT NULL,
     release INTEGER NOT NULL, size_bytes INTEGER NOT NULL, unlabelled INTEGER NOT NULL,
-    ids BLOB NOT NULL, predicted BLOB NOT NULL, opinions BLOB);
+    ids BLOB NOT NULL, predicted BLOB NOT NULL, opinions BLOB, starts BLOB);
 CREATE INDEX blocks_id ON blocks (first_id);
 CREATE TABLE block_inputs (block INTEGER PRIMARY KEY, raw BLOB NOT NULL);
 CREATE TABLE marks (

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from siftline_common.schema import Array
+from siftline_common.schema import Array, batch_bytes, to_bytes
 from siftline_edge.predictor import Observed
 from siftline_edge.state import Counters
 
@@ -40,7 +40,8 @@ class LabelWindow:
         rows = [i for i, label in enumerate(batch.labels) if label is None or batch.names[i]]
         if rows and self._limit_bytes:
             block_bytes = min(_BLOCK_BYTES, self._limit_bytes // 16)
-            count = max(1, block_bytes // (batch.inputs[0].nbytes + _ROW_BYTES))
+            each_bytes = batch_bytes(batch.inputs) // len(batch.inputs)
+            count = max(1, block_bytes // (each_bytes + _ROW_BYTES))
             for start in range(0, len(rows), count):
                 self._add_block(batch, rows[start : start + count], opinions)
         while self._size_bytes > self._limit_bytes:
@@ -49,21 +50,24 @@ class LabelWindow:
     def note_label(self, id_: int) -> Waiting | None:
         """Record that a sample has a label now, and return it. None if it is not here."""
         row = self._database.execute(
-            "SELECT block, release, ids, predicted, opinions FROM blocks WHERE first_id <= ? "
-            "ORDER BY first_id DESC LIMIT 1",
+            "SELECT block, release, ids, predicted, opinions, starts FROM blocks "
+            "WHERE first_id <= ? ORDER BY first_id DESC LIMIT 1",
             [id_],
         ).fetchone()
         if row is None:
             return None
-        block, release, ids, predicted, opinions = row
+        block, release, ids, predicted, opinions, starts = row
         found = np.flatnonzero(np.frombuffer(ids, "<i8") == id_)
         if not len(found):
             return None
         position = int(found[0])
         with self._database.blobopen("block_inputs", "raw", block, readonly=True) as inputs:
             size = len(inputs) // (len(ids) // 8)
-            inputs.seek(position * size)
-            raw = inputs.read(size)
+            start, end = position * size, (position + 1) * size
+            if starts:
+                start, end = np.frombuffer(starts, "<i8", 2, 8 * position).tolist()
+            inputs.seek(start)
+            raw = inputs.read(end - start)
         first_label = self._database.execute(
             "INSERT INTO marks VALUES (?, ?, NULL, 1) "
             "ON CONFLICT DO UPDATE SET labelled = 1 WHERE NOT labelled",
@@ -78,11 +82,14 @@ class LabelWindow:
         return Waiting(raw, release, answer, bool(first_label), opinion)
 
     def _add_block(self, batch: Observed, rows: list[int], opinions: Array | None) -> None:
-        raw = batch.inputs[rows].tobytes()
+        raw, starts = to_bytes(inputs := batch.inputs[rows]), b""
+        if inputs.dtype == object:  # sparse rows differ in length
+            starts = np.cumsum([0, *(row.nbytes for row in inputs)], dtype="<i8").tobytes()
         named = [(i, name) for i in rows if (name := batch.names[i])]
         size = len(raw) + 12 * len(rows) + _ROW_BYTES + sum(_ROW_BYTES + len(n) for _, n in named)
+        size += len(starts)
         block = self._database.execute(
-            "INSERT INTO blocks VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)",
+            "INSERT INTO blocks VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             [
                 batch.first_id + rows[0],
                 batch.first_id + rows[-1],
@@ -92,6 +99,7 @@ class LabelWindow:
                 (batch.first_id + np.array(rows, "<i8")).tobytes(),
                 batch.probabilities[rows].argmax(axis=1).astype("<u2").tobytes(),
                 None if opinions is None else opinions[rows].astype("<u2").tobytes(),
+                starts,
             ],
         ).lastrowid
         self._database.execute("INSERT INTO block_inputs VALUES (?, ?)", [block, raw])

@@ -20,7 +20,8 @@ from siftline_common.errors import InputError
 from siftline_common.samples.cells import list_names
 from siftline_common.samples.dataset import Dataset
 from siftline_common.samples.labels import class_names, scalar_text
-from siftline_common.schema import Array, Clips, Images, Layout, Table
+from siftline_common.samples.sparse import prepared_row
+from siftline_common.schema import MAX_INDEX, Array, Clips, Images, Layout, Sparse, Table
 from siftline_common.units import format_duration, parse_duration
 
 INPUTS, CONCEPT, NEW_CLASS, WRONG_LABELS = KINDS = "inputs", "concept", "new-class", "wrong-labels"
@@ -212,6 +213,8 @@ def drifted(
                 _turn_and_dim(inputs, level, strength)
             elif isinstance(data.layout, Clips):
                 _turn_and_dim(np.moveaxis(inputs, 1, 3), level, strength)  # frames as channels
+            elif isinstance(data.layout, Sparse):
+                _rename_features(inputs, level * strength, rng)
             else:
                 _offset(inputs, level * strength, usual, data.layout, rng)
         elif drift.kind != NEW_CLASS:
@@ -262,6 +265,16 @@ def _offset(
             values[rng.random(len(values)) >= _CATEGORIES_KEPT**amounts, index] = np.nan
     offsets = np.resize(signs * spreads, layout.shape).astype(np.float32)
     values += np.multiply.outer(amounts.astype(np.float32), offsets)
+
+
+def _rename_features(rows: Array, amounts: Array, rng: np.random.Generator) -> None:
+    """Some features move to the other half of the indexes, as words do when their use changes."""
+    half = (MAX_INDEX + 1) // 2
+    draws = rng.random(2**16)
+    for i in np.flatnonzero(amounts).tolist():
+        indexes = rows[i][:-1, 0].astype(np.int64)
+        moved = draws[indexes % len(draws)] >= _CATEGORIES_KEPT ** amounts[i]
+        rows[i] = prepared_row(indexes ^ moved * half, rows[i][:-1, 1])
 
 
 def _spread(values: Array) -> float:

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from siftline_common.samples.clips import evenly
-from siftline_common.schema import Array, Clips, Column, Images, Layout, Table
+from siftline_common.schema import Array, Clips, Column, Images, Layout, Sparse, Table
 from siftline_sim.results import Exhibit
 
 _THUMBNAIL_PX = 128
@@ -75,6 +75,8 @@ def card(exhibit: Exhibit, layout: Layout, selector: str) -> Card:
         return Card(exhibit, why, film=_film(exhibit.sample))
     if isinstance(layout, Table):
         return Card(exhibit, why, row=_row(exhibit.sample, layout))
+    if isinstance(layout, Sparse):
+        return Card(exhibit, why, row=_sparse_row(exhibit.sample[:-1]))
     return Card(exhibit, why, plot=_plot(exhibit.sample))
 
 
@@ -141,6 +143,13 @@ def _row(values: Array, table: Table) -> Row:
     shown = table.columns[:_MOST_COLUMNS]
     cells = [(column.name, _cell(column, values[index])) for index, column in enumerate(shown)]
     return Row(cells, len(table.columns) - len(shown))
+
+
+def _sparse_row(pairs: Array) -> Row:
+    """Its largest values."""
+    shown = pairs[np.argsort(-np.abs(pairs[:, 1]), kind="stable")[:_MOST_COLUMNS]]
+    cells = [(f"feature {index:.0f}", f"{value:.7g}") for index, value in shown]
+    return Row(cells, len(pairs) - len(shown))
 
 
 def _cell(column: Column, value: float) -> str:

@@ -17,7 +17,7 @@ from siftline_central.project import open_store
 from siftline_central.store.commands import Command, LabelSamples, Retrain
 from siftline_central.store.studies import Stage
 from siftline_common.errors import SiftlineError
-from siftline_common.schema import Array
+from siftline_common.schema import Array, to_bytes
 from siftline_sim.fleet import Answered, Deployment, SiteView
 from siftline_sim.invariants import BudgetMeter, unconverged
 from siftline_sim.live_member import Advance, Failed, Label, Predict, Reply, Request, Rested
@@ -90,7 +90,7 @@ class LiveFleet:
         return self._time_s
 
     def predict(self, site: int, inputs: Array, labels: Sequence[str | None] | None) -> Answered:
-        request = Predict(inputs.tobytes(), None if labels is None else list(labels))
+        request = Predict(to_bytes(inputs), None if labels is None else list(labels))
         answered: Answered = self._sites[site].ask(request).answered
         return answered
 

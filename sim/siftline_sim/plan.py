@@ -14,7 +14,7 @@ from siftline_central.training.own_data import image_size
 from siftline_common.config import suggest
 from siftline_common.errors import InputError
 from siftline_common.samples.readers import Data, Dataset, class_names, read_data
-from siftline_common.schema import Array, Table
+from siftline_common.schema import Array, in_time_order
 from siftline_sim import drifts
 from siftline_sim.drifts import Drift
 from siftline_sim.scenario import COORDINATOR, Outage, Restart, Scenario
@@ -59,7 +59,7 @@ def read_scenario_data(scenario: Scenario) -> Data:
 
 def make_plan(data: Dataset, scenario: Scenario) -> Plan:
     shuffling, splitting, noise = np.random.default_rng(scenario.seed).spawn(3)
-    if not isinstance(data.layout, Table):
+    if not in_time_order(data.layout):
         data = data.take(shuffling.permutation(len(data)))
     planned = drifts.for_data(scenario.drifts, data.labels, scenario.duration_s)
     new = drifts.new_classes(planned)

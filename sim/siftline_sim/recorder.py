@@ -16,6 +16,7 @@ from siftline_common.release.scoring import answers, score_answers
 from siftline_common.samples import codec
 from siftline_common.samples.readers import Data
 from siftline_common.schema import Array, from_bytes, sample_bytes
+from siftline_common.site_settings import LOSSLESS
 from siftline_sim.chronicle import Chronicle
 from siftline_sim.fleet import Answered, SiteView
 from siftline_sim.plan import Plan
@@ -194,6 +195,7 @@ class Recorder:
         """The whole stream, coded without loss in large batches, of which a few are measured."""
         stream = self._plan.stream
         step = max(1, _CODED_BATCH_BYTES // sample_bytes(stream.layout))
+        step = min(step, codec.largest_batch(stream.layout, LOSSLESS))
         starts = _spread(list(range(0, len(stream), step)), _CODED_BATCHES)
         batches = [stream.inputs[start : start + step] for start in starts]
         size_bytes = sum(len(codec.encode(batch, stream.layout)[1]) for batch in batches)

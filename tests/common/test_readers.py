@@ -9,7 +9,6 @@ from siftline_common.schema import Images, Sequences
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("mail.svm.gz", {}, "svmlight format are not supported"),
         ("book.xlsx", {}, "saved as .csv"),
         ("cut.npz", {}, "damaged"),
         ("data.npz", {"label": "y"}, "for .csv and .tsv files only"),

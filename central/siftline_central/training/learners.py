@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Protocol
 
 from siftline_central.training.backbones import BackboneLearner
+from siftline_central.training.linear.learner import LinearLearner
 from siftline_central.training.own_model import OwnLearner
 from siftline_central.training.retrain import NetworkLearner
 from siftline_common.learning.course import Course, Watcher
@@ -47,6 +48,8 @@ class Learner(Protocol):
 
 def learner_for(recipe: Recipe, folder: Path | None = None) -> Learner:
     """`folder` is the project's, where a learner may keep what saves it work."""
+    if recipe.model.is_linear:
+        return LinearLearner(recipe)
     if recipe.model.built_in:
         return NetworkLearner(recipe)
     return OwnLearner(recipe) if recipe.model.is_own else BackboneLearner(recipe, folder)

@@ -22,7 +22,7 @@ def image_size(settings: ProjectSettings) -> Images:
     model, side = settings.model.anchored(Path()), settings.images.size
     if isinstance(side, int):
         return Images((side, side), cropped=bool(model.crop))
-    if model.built_in:
+    if model.built_in or model.is_linear:
         return Images((_BUILT_IN_SIDE, _BUILT_IN_SIDE))
     sides = model.sides
     if model.is_onnx and not sides:

@@ -6,7 +6,7 @@ import torch
 from torch import Generator, Tensor
 from torch.nn import functional
 
-from siftline_common.schema import Clips, Images, Layout, Sequences, Table
+from siftline_common.schema import Clips, Images, Layout, Sequences, Sparse, Table
 
 _SHIFT = 0.06  # of each side
 _TURN_RADIANS = math.radians(10)
@@ -25,7 +25,7 @@ def augment(batch: Tensor, layout: Layout, generator: Generator, *, flips: bool)
             return _warp(batch.movedim(1, 3), generator, flips).movedim(3, 1)
         case Sequences():
             return _blank(_amplify(batch, generator), generator)
-        case Table():
+        case Table() | Sparse():
             return _blank(batch, generator)
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from siftline_common.learning.shapes import no_network
 from siftline_common.schema import Array, Clips, Images, Layout, Sequences, Table
 
 _PIXEL_SPREAD = 64
@@ -23,6 +24,7 @@ def encoder_for(layout: Layout) -> "Pixels | Signals | Cells":
             return Signals(math.prod(layout.shape[1:]))
         case Table():
             return Cells(layout)
+    raise no_network(layout)
 
 
 class Pixels(nn.Module):

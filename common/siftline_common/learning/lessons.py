@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from siftline_common.learning.course import Course, Synopsis
 from siftline_common.learning.settings import TrainingSettings
-from siftline_common.schema import Array, Layout, Table
+from siftline_common.schema import Array, Layout, in_time_order
 
 _LABEL_SMOOTHING = 0.05
 _RARE = 0.5  # of an even share
@@ -26,7 +26,7 @@ _CONVINCED = 0.6, 0.8  # the median belief at which the network has no say, and 
 
 class Lessons:
     def __init__(self, layout: Layout, classes: int, settings: TrainingSettings, seed: int) -> None:
-        is_table = isinstance(layout, Table)
+        is_table = in_time_order(layout)
         self._random = np.random.default_rng(seed)
         # Tables are in time order and drift, so part of each batch leans to the newest rows. Other
         # data often starts sorted by class, where leaning would skew the model.

@@ -10,7 +10,9 @@ from msgspec.structs import replace
 
 from siftline_common.config import about, suggest
 from siftline_common.errors import InputError
+from siftline_common.learning.linear.settings import RULES
 from siftline_common.plugins import relative_to
+from siftline_common.schema import Layout, Sparse, in_time_order, plural
 
 FAMILIES = ("conv", "dense", "rnn", "lstm", "gru")
 POOLINGS = ("stride", "max", "average")
@@ -25,8 +27,8 @@ class ModelSettings(Struct, frozen=True, forbid_unknown_fields=True):
     name: Annotated[
         str,
         about(
-            f'{", ".join(FAMILIES)}; your own as module:factory; or a pretrained backbone. "auto" '
-            "is dense for tables, and conv for the rest."
+            f"{', '.join(FAMILIES)}; the linear pac or fsol; your own as module:factory; or a "
+            'pretrained backbone. "auto" is dense for tables, pac for sparse rows, and else conv.'
         ),
     ] = "auto"
     depth: Annotated[
@@ -92,14 +94,31 @@ class ModelSettings(Struct, frozen=True, forbid_unknown_fields=True):
             raise InputError("crop needs size, the side of the images that the model takes")
         if self.weights and not self.is_own:
             raise InputError("weights are for a model of your own, named as module:factory")
-        if self.built_in:
+        if self.built_in or self.is_linear:
             for key in ("outputs", "scale", "mean", "std", "channels", "colour", "size", "crop"):
-                if getattr(self, key) not in (AUTO, 0):
+                if getattr(self, key) not in (AUTO, 0) and not (self.is_linear and key == "scale"):
                     raise InputError(f"{key} is for a model of your own or a backbone")
 
     @property
     def built_in(self) -> bool:
         return self.name in (AUTO, *FAMILIES)
+
+    @property
+    def is_linear(self) -> bool:
+        return self.name in RULES
+
+    def suited(self, layout: Layout) -> "ModelSettings":
+        """With "auto" decided for sparse rows. Refuses a model that cannot take such samples."""
+        sparse = isinstance(layout, Sparse)
+        if sparse and self.name == AUTO:
+            return replace(self, name=RULES[0])
+        if sparse and not self.is_linear:
+            raise InputError(f"sparse rows need the model pac or fsol, not {self.name}")
+        if self.is_linear and not in_time_order(layout):
+            raise InputError(f"{self.name} is for tables and sparse rows, not {plural(layout)}")
+        if self.is_linear and len(self.numbers("scale")) > sparse:
+            raise InputError(f"for {self.name}, model.scale is one number, for sparse rows only")
+        return self
 
     @property
     def is_own(self) -> bool:
@@ -156,13 +175,14 @@ class ModelSettings(Struct, frozen=True, forbid_unknown_fields=True):
         name = self.name
         if self.is_own:
             name = relative_to(folder, name)
-        elif not self.built_in:
+        elif not (self.built_in or self.is_linear):
             if self.is_onnx or name.startswith((".", "~")) or (folder / name).exists():
                 name = absolute(name)
             if not Path(name).is_absolute() and name.count("/") != 1:
                 raise InputError(
-                    f"unknown model {name!r}; {suggest(name, FAMILIES)} (or give file.py:factory, "
-                    "an ONNX file, or a Hugging Face folder or name such as facebook/dinov2-small)"
+                    f"unknown model {name!r}; {suggest(name, FAMILIES + RULES)} (or give "
+                    "file.py:factory, an ONNX file, or a Hugging Face folder or name such as "
+                    "facebook/dinov2-small)"
                 )
         return replace(
             self, name=name, weights=absolute(self.weights), classes=absolute(self.classes)

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 
 from siftline_common.config import about, check_quantity, suggest
 from siftline_common.errors import InputError
+from siftline_common.learning.linear.settings import LinearSettings
 from siftline_common.learning.model_settings import ModelSettings
 from siftline_common.units import parse_duration
 
@@ -128,3 +129,4 @@ class Recipe(Struct, frozen=True):
     model: ModelSettings = msgspec.field(default_factory=ModelSettings)
     synopsis: SynopsisSettings = msgspec.field(default_factory=SynopsisSettings)
     training: TrainingSettings = msgspec.field(default_factory=TrainingSettings)
+    linear: LinearSettings = msgspec.field(default_factory=LinearSettings)

@@ -67,6 +67,11 @@ def families_for(layout: Layout) -> tuple[str, ...]:
             return "conv", "gru", "lstm", "rnn"
         case Table():
             return ("dense",)
+    raise no_network(layout)
+
+
+def no_network(layout: Layout) -> InputError:
+    return InputError(f"no network takes {plural(layout)}")
 
 
 def reduction_for(layout: Layout) -> str:
@@ -129,6 +134,7 @@ def encoded_shape(layout: Layout) -> Shape:
             return 2 * math.prod(shape[1:]), shape[0]
         case Table():
             return (sum(2 if c.categories is None else len(c.categories) for c in layout.columns),)
+    raise no_network(layout)
 
 
 def blocks(reduction: str, size: int, kept: int) -> int:

@@ -1,7 +1,7 @@
 """The manifest, which a release carries in its ONNX metadata.
 
-A release has one input, `input`: a batch of prepared samples. Its outputs are `probabilities`
-(N×classes) and `embedding` (N×features, what the last layer sees).
+A release has one input, `input`: a batch of prepared samples, sparse rows padded to one length.
+Its outputs are `probabilities` (N×classes) and `embedding` (N×features, what the last layer sees).
 """
 
 import hashlib
@@ -11,7 +11,8 @@ import numpy as np
 
 from siftline_common.errors import ReleaseError
 from siftline_common.metric import Metric
-from siftline_common.schema import Array, Clips, Images, Layout, Schema
+from siftline_common.samples.sparse import Entries
+from siftline_common.schema import Array, Clips, Images, Layout, Schema, Sparse
 from siftline_common.summaries.views import Views
 
 FORMAT = 1
@@ -66,6 +67,9 @@ class Manifest(msgspec.Struct, frozen=True):
 
 def known_input(layout: Layout) -> Array:
     """A batch of one made-up sample, the same on every machine. It reveals nobody's data."""
+    if isinstance(layout, Sparse):
+        indexes = np.unique(np.arange(1024) ** 2 // 256)
+        return Entries(np.array([len(indexes)]), indexes, np.ones(len(indexes))).batch()
     noise = hashlib.shake_128(b"siftline").digest(int(np.prod(layout.shape)))
     values = np.frombuffer(noise, np.uint8).reshape(1, *layout.shape)
     return values if isinstance(layout, Images | Clips) else (values % 2).astype(layout.dtype)

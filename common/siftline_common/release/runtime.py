@@ -15,6 +15,7 @@ from siftline_common.release.manifest import (
     fingerprint,
     known_input,
 )
+from siftline_common.samples.sparse import padded_pages
 from siftline_common.schema import Array, sample_bytes
 
 # onnxruntime keeps the memory of the largest batch that it has run, and is no faster above this.
@@ -64,11 +65,19 @@ class Model:
         if len(inputs) == 0:  # a traced reshape may not take an empty batch
             probabilities, embeddings = self.run(known_input(self.schema.layout))
             return probabilities[:0], embeddings[:0]
+        if inputs.dtype == object:
+            return self._run_sparse(inputs)
         if len(inputs) <= self._batch:
             probabilities, embeddings = self._session.run(OUTPUTS, {INPUT: inputs})
             return probabilities, embeddings
         parts = [self.run(inputs[i : i + self._batch]) for i in range(0, len(inputs), self._batch)]
         return np.concatenate([p for p, _ in parts]), np.concatenate([e for _, e in parts])
+
+    def _run_sparse(self, inputs: Array) -> tuple[Array, Array]:
+        pages = [(at, *self._session.run(OUTPUTS, {INPUT: x})) for at, x in padded_pages(inputs)]
+        positions, probabilities, embeddings = map(np.concatenate, zip(*pages, strict=True))
+        order = positions.argsort()
+        return probabilities[order], embeddings[order]
 
 
 ModelLoader = Callable[[bytes], Model]

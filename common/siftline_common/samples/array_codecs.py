@@ -8,7 +8,7 @@ import numpy as np
 from siftline_common.compression import compress, decompress
 from siftline_common.entropy import Coder, Decoder, Encoder, code_integers
 from siftline_common.errors import ProtocolError
-from siftline_common.schema import MAX_SAMPLE_BYTES, Array, Layout, Table, sample_bytes
+from siftline_common.schema import MAX_SAMPLE_BYTES, Array, Layout, Sparse, Table, sample_bytes
 
 _CODED_VALUES = 200_000  # the coder runs in Python
 _DECIMALS = 6
@@ -17,10 +17,10 @@ _LARGEST_BITS = 40  # of a value in steps
 
 
 class Packed:
-    """Zstandard over the batch's bytes. It takes anything, and loses nothing."""
+    """Zstandard over the batch's bytes. It takes anything dense, and loses nothing."""
 
     def most(self, layout: Layout) -> int:
-        return 2 * MAX_SAMPLE_BYTES // sample_bytes(layout)
+        return 0 if isinstance(layout, Sparse) else 2 * MAX_SAMPLE_BYTES // sample_bytes(layout)
 
     def encode(self, inputs: Array, layout: Layout) -> bytes:
         if layout.dtype is np.uint8:
@@ -50,7 +50,7 @@ class Steps:
     bits: int | None = None
 
     def most(self, layout: Layout) -> int:
-        return 0 if layout.dtype is np.uint8 else _CODED_VALUES // math.prod(layout.shape)
+        return _CODED_VALUES // math.prod(layout.shape) if layout.dtype is np.float32 else 0
 
     def encode(self, inputs: Array, layout: Layout) -> bytes | None:
         values = inputs.reshape(-1, layout.shape[-1]).T.astype(np.float64, order="C")

@@ -8,6 +8,7 @@ from siftline_common.errors import ProtocolError
 from siftline_common.samples.array_codecs import Packed, Steps
 from siftline_common.samples.clip_codecs import Film, Stills
 from siftline_common.samples.image_codecs import Levels, Sheet
+from siftline_common.samples.sparse_codecs import Pairs, Postings
 from siftline_common.schema import Array, Layout
 from siftline_common.site_settings import LOSSLESS
 
@@ -37,6 +38,8 @@ CODECS: list[tuple[str, Codec]] = [
     (LOSSLESS, Stills(Packed(), changes=True)),
     *((f"{levels} levels", Stills(Levels(levels))) for levels in (8, 4, 3, 2)),
     *((f"AVIF {quality}", Film(quality)) for quality in (85, 70, 55, 40)),
+    (LOSSLESS, Pairs()),
+    (LOSSLESS, Postings()),
 ]
 
 
@@ -48,7 +51,7 @@ def fidelities(layout: Layout) -> list[str]:
 def largest_batch(layout: Layout, fidelity: str) -> int:
     """0 for a fidelity that is unknown here, or not for such samples."""
     most = max((codec.most(layout) for name, codec in CODECS if name == fidelity), default=0)
-    return min(most, Packed().most(layout))
+    return min(most, Packed().most(layout) or most)
 
 
 def encode(inputs: Array, layout: Layout, fidelity: str = LOSSLESS) -> tuple[int, bytes]:
@@ -70,7 +73,7 @@ def decode(number: int, data: bytes, layout: Layout, count: int) -> tuple[Array,
     if count > min(codec.most(layout), largest_batch(layout, LOSSLESS)):
         raise ProtocolError(f"codec {number} does not take {count} of this project's samples")
     inputs = codec.decode(data, layout, count)
-    if inputs.dtype != np.uint8 and np.isinf(inputs).any():
+    if inputs.dtype == np.float32 and np.isinf(inputs).any():
         raise ProtocolError("a sample holds an infinite value")
     return inputs, fidelity
 

@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 
 from siftline_common.errors import InputError
+from siftline_common.learning.linear.rows import is_sparse
 from siftline_common.samples.cells import finite_float32
 from siftline_common.samples.clips import prepare_clip
 from siftline_common.samples.images import prepare_image
 from siftline_common.samples.labels import label_text
 from siftline_common.samples.rows import RowCoder
-from siftline_common.schema import Array, Clips, Images, Layout, Sequences, Table
+from siftline_common.samples.sparse import batch_of, matrix_rows, prepare_row
+from siftline_common.schema import Array, Clips, Images, Layout, Sequences, Sparse, Table
 
 __all__ = ["label_text", "prepare", "prepare_batch"]
 
@@ -32,6 +34,8 @@ def prepare(layout: Layout, sample: object) -> Array:
     >>> prepare(table, {"wind": "S", "speed": "2.5", "operator": "Ada"}).tolist()
     [[2.5, 1.0]]
     """
+    if isinstance(layout, Sparse):
+        return batch_of([prepare_row(layout, sample)])
     if type(sample) is np.ndarray and sample.dtype == layout.dtype and sample.shape == layout.shape:
         return _copy(layout, sample[None])
     if isinstance(layout, Images):
@@ -46,7 +50,10 @@ def prepare(layout: Layout, sample: object) -> Array:
 def prepare_batch(layout: Layout, samples: Iterable[object]) -> Array:
     """N prepared samples, from an array along its first axis or from any sequence of samples."""
     batch: Any = samples
-    if hasattr(batch, "columns") and hasattr(batch, "to_dict"):
+    if isinstance(layout, Sparse):
+        if is_sparse(batch):
+            return batch_of(matrix_rows(layout, batch))
+    elif hasattr(batch, "columns") and hasattr(batch, "to_dict"):
         batch = batch.to_dict("records")  # A data frame, whose columns must be found by name.
     elif hasattr(batch, "__array__"):
         batch = np.asarray(batch)

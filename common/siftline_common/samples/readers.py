@@ -1,4 +1,4 @@
-"""Data on disk as prepared samples: image folders, .npz archives and CSV tables."""
+"""Data on disk as prepared samples: image folders, .npz archives, tables and sparse rows."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,8 +9,17 @@ from siftline_common.samples.cells import list_names
 from siftline_common.samples.dataset import Data, Dataset
 from siftline_common.samples.folders import read_folder
 from siftline_common.samples.labels import class_names
+from siftline_common.samples.svmlight import read_svmlight
 from siftline_common.samples.tables import read_table, read_table_as
-from siftline_common.schema import MAX_SAMPLE_BYTES, Images, Layout, Table, plural, sample_bytes
+from siftline_common.schema import (
+    MAX_SAMPLE_BYTES,
+    Images,
+    Layout,
+    Sparse,
+    Table,
+    plural,
+    sample_bytes,
+)
 from siftline_common.units import format_size
 
 __all__ = ["Data", "Dataset", "class_names", "read_data"]
@@ -63,15 +72,17 @@ def _read(
             if not isinstance(layout, Table):
                 raise _other_kind("a table", layout)
             return read_table_as(path, layout, label, site_column)
-        if name.removesuffix(".gz").endswith(".svm"):
-            raise InputError("sparse rows in svmlight format are not supported")
-        if not name.endswith(".npz"):
+        if not name.endswith((".npz", ".svm", ".svm.gz")):
             raise InputError(
                 "this kind of file is not supported; give a folder of images, an .npz file, "
-                "or a table saved as .csv or .tsv, optionally with .gz"
+                "a table saved as .csv or .tsv, or sparse rows as .svm; the last three may be .gz"
             )
     if layout is None and (label or site_column or ignore):
         raise InputError("--label, --site-column and --ignore are for .csv and .tsv files only")
+    if not path.is_dir() and not name.endswith(".npz"):
+        if layout is not None and not isinstance(layout, Sparse):
+            raise _other_kind("a file of sparse rows", layout)
+        return read_svmlight(path, layout)
     if not path.is_dir():
         return read_arrays(path, layout)
     if layout is not None and not isinstance(layout, Images):

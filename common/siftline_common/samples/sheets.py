@@ -59,7 +59,7 @@ class Sheet:
 
 
 def read_sheet(path: Path, known_names: Sequence[str]) -> Sheet:
-    text = _read_text(path)
+    text = read_text(path, '"CSV UTF-8"')
     known = {tidy(name).casefold() for name in known_names}
     guesses = {delimiter: _find_header(text, delimiter, known) for delimiter in _DELIMITERS}
     delimiter = max(guesses, key=lambda delimiter: guesses[delimiter][0])
@@ -90,7 +90,8 @@ def read_sheet(path: Path, known_names: Sequence[str]) -> Sheet:
     return Sheet(columns, delimiter, notes)
 
 
-def _read_text(path: Path) -> io.StringIO:
+def read_text(path: Path, form: str) -> io.StringIO:
+    """`form` is what to save the file as, if it is in another encoding."""
     raw = path.read_bytes()
     try:
         raw = gzip.decompress(raw) if path.suffix.lower() == ".gz" else raw
@@ -100,7 +101,7 @@ def _read_text(path: Path) -> io.StringIO:
         raise InputError(f"it is damaged, or not a gzip file ({error})") from None
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f'line {line} is not UTF-8 text; save the file as "CSV UTF-8"') from None
+        raise InputError(f"line {line} is not UTF-8 text; save the file as {form}") from None
 
 
 def _rows(text: io.StringIO, delimiter: str) -> Iterator[tuple[int, list[str]]]:

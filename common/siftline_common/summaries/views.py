@@ -14,7 +14,8 @@ import math
 import msgspec
 import numpy as np
 
-from siftline_common.schema import Array, Clips, Images, Layout, Sequences, Table
+from siftline_common.samples.sparse import Entries
+from siftline_common.schema import Array, Clips, Images, Layout, Sequences, Sparse, Table
 
 BINS = 4
 MAX_VIEWS = 12
@@ -37,6 +38,8 @@ _OF_GREY = (
     "brightness in the middle",
 )
 _OF_COLOUR = ("red against blue", "green against the other colours")
+_OF_SPARSE = ("the number of features in a row", "the size of values", "the average index")
+_SPARSE_MIXES = 8
 
 
 class Views(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -85,6 +88,8 @@ def view_names(views: Views, layout: Layout) -> list[str]:
         return [*_OF_GREY, *(_OF_COLOUR if _is_colour(layout) else ())]
     if isinstance(layout, Clips):
         return [*view_names(views, layout.frame), "movement"]
+    if isinstance(layout, Sparse):
+        return [*_OF_SPARSE, *["a mix of features"] * _SPARSE_MIXES]
     if isinstance(layout, Table):
         columns = [layout.columns[i] for i in _spaced(len(layout.columns), MAX_FEATURES)]
         short = [column.name for column in columns]
@@ -121,6 +126,8 @@ def _mix_name(names: list[str]) -> str:
 
 def _features(layout: Layout, inputs: Array) -> tuple[Array, Array | None]:
     """Features × N, and the number of missing values in each sample where there can be any."""
+    if isinstance(layout, Sparse):
+        return _of_sparse(Entries.of(inputs)), None
     flat = inputs.reshape(len(inputs), math.prod(layout.shape))
     if isinstance(layout, Images):
         return _of_images(layout, flat), None
@@ -130,6 +137,22 @@ def _features(layout: Layout, inputs: Array) -> tuple[Array, Array | None]:
         return _of_sequences(layout, flat)
     cells = flat.T[_spaced(flat.shape[1], MAX_FEATURES)].astype(float)
     return np.minimum(np.maximum(cells, -_HUGE), _HUGE), np.isnan(flat).sum(axis=1)
+
+
+def _of_sparse(entries: Entries) -> Array:
+    """A mix counts half of all features up and the others down, so it shows which ones occur."""
+    counts = np.maximum(entries.counts, 1)
+    hashes = entries.indexes * 0x9E3779B1 >> 24
+    rows = [
+        entries.counts,
+        entries.sums(np.abs(entries.values)) / counts,
+        entries.sums(entries.indexes) / counts,
+        *(
+            entries.sums((hashes >> bit & 1) - 0.5) / np.sqrt(counts)
+            for bit in range(_SPARSE_MIXES)
+        ),
+    ]
+    return np.array(rows, float)
 
 
 def _of_images(layout: Images, flat: Array) -> Array:

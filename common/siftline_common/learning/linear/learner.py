@@ -40,6 +40,12 @@ class Learner:
         """The weights that answer. They must not be changed, and may change on `learn`."""
         return self.average.served(self.weights)
 
+    def resume(self, weights: Array) -> None:
+        """Start from another's weights. FSOL takes the θ nearest to zero that gives them."""
+        self.theta[:] = self.weights[:] = weights
+        if self.rule == "fsol":
+            self.theta[:-1] += np.sign(weights[:-1]) * self.settings.eta * self.settings.l1
+
     def grow(self, classes: int) -> None:
         """Vectors that never saw a class would outvote it, so the average starts again."""
         if classes <= max(2, self.weights.shape[1]):
