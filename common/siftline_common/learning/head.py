@@ -1,13 +1,10 @@
 """The small network that learns on a frozen backbone's features."""
 
-from typing import cast
-
 import torch
 from torch import Tensor, nn
 
 from siftline_common.learning.model_settings import AUTO, ModelSettings
-from siftline_common.learning.networks import Network
-from siftline_common.learning.trainable import Manner, Trainable
+from siftline_common.learning.trainable import Manner, Trainable, inherit_weights
 from siftline_common.schema import Array, Column, Layout, Sequences, Table
 
 _MANNER = Manner(
@@ -55,4 +52,4 @@ class Head(Trainable):
             self.gain.copy_(_LENGTH / length.clamp_min(1e-12))
 
     def inherit(self, state: dict[str, Tensor]) -> bool:
-        return Network.inherit(cast(Network, self), state)  # it asks only for a layer named head
+        return inherit_weights(self, state)

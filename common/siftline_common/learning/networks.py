@@ -11,7 +11,7 @@ from siftline_common.learning.encoders import encoder_for
 from siftline_common.learning.reductions import reducer_for
 from siftline_common.learning.settings import Recipe
 from siftline_common.learning.shapes import RECURRENT, Design, design_for, encoded_shape
-from siftline_common.learning.trainable import Manner, Trainable
+from siftline_common.learning.trainable import Manner, Trainable, inherit_weights
 from siftline_common.schema import (
     Array,
     Clips,
@@ -64,19 +64,8 @@ class Network(Trainable):
 
     def inherit(self, state: dict[str, Tensor]) -> bool:
         """Take an earlier network's weights, if it differs only by having fewer classes."""
-        own = self.state_dict()
-        if own.keys() != state.keys():
-            return False
-        if "design" in own and own["design"].tolist() != state["design"].tolist():
-            return False
-        state = dict(state)
-        for name in ("head.weight", "head.bias"):
-            if state[name].shape[1:] == own[name].shape[1:]:
-                state[name] = torch.cat([state[name], own[name][len(state[name]) :]])
-        if any(state[name].shape != own[name].shape for name in own):
-            return False
-        self.load_state_dict(state)
-        return True
+        own, theirs = (each.get("design", torch.empty(0)) for each in (self.state_dict(), state))
+        return own.tolist() == theirs.tolist() and inherit_weights(self, state)
 
 
 def _manner(layout: Layout, design: Design) -> Manner:

@@ -45,6 +45,21 @@ class Trainable(nn.Module, abc.ABC):
         """Take an earlier network's weights, if it differs only by having fewer classes."""
 
 
+def inherit_weights(network: nn.Module, state: dict[str, Tensor]) -> bool:
+    """Load `state` if it fits. Its last layer, named `head`, may have fewer rows."""
+    own = network.state_dict()
+    if own.keys() != state.keys():
+        return False
+    state = dict(state)
+    for name in ("head.weight", "head.bias"):
+        if state[name].shape[1:] == own[name].shape[1:]:
+            state[name] = torch.cat([state[name], own[name][len(state[name]) :]])
+    if any(state[name].shape != own[name].shape for name in own):
+        return False
+    network.load_state_dict(state)
+    return True
+
+
 def probabilities(network: Trainable, inputs: Array) -> Array:
     """N×classes. It leaves `network` in eval mode."""
     device, page = (
