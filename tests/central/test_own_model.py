@@ -253,11 +253,32 @@ def test_weights_that_do_not_fit_are_named_and_objects_are_not_unpickled(theirs,
         b'{"cat": 1, "dog": 0}',
         b'{"1": "cat", "0": "dog"}',
         b"0 dog\n1 cat\n",
+        b"0: dog\n1: cat\n",
+        b'"dog",\n"cat",\n,\n',
+        b'index,name\n"0","dog"\n"1","cat"\n',
+        b"cat;1\ndog;0\n",
     ],
 )
 def test_classes_are_read_as_people_save_them(content, tmp_path):
     (tmp_path / "classes").write_bytes(content)
     assert read_classes(tmp_path / "classes") == ("dog", "cat")
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ("tench, Tinca tinca\ngoldfish", ("tench, Tinca tinca", "goldfish")),
+        ("0 tench, Tinca tinca\n1 gold fish", ("tench, Tinca tinca", "gold fish")),
+        ('{"1": 0, "2": 1, "0": 2}', ("1", "2", "0")),
+        ('{"0": "1", "1": "2", "2": "0"}', ("1", "2", "0")),
+        ("unknown\ngrade 0\ngrade 1", ("unknown", "grade 0", "grade 1")),
+        ("good 1\nbad 0\nugly", ("good 1", "bad 0", "ugly")),
+        ("grade 1\ngrade 0", ("grade 1", "grade 0")),
+    ],
+)
+def test_names_may_hold_commas_and_numbers(text, names, tmp_path):
+    (tmp_path / "classes").write_text(text)
+    assert read_classes(tmp_path / "classes") == names
 
 
 @pytest.mark.parametrize("content", [b"", b"a\nb\na", b'["a", "b"', b'["a", null]', b"\xe9\nb"])

@@ -1,13 +1,15 @@
 """A file of a model's classes, in the order of its outputs, in the forms that people save."""
 
 import codecs
+import csv
 import json
 import re
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 from siftline_common.errors import InputError
-from siftline_common.samples.labels import label_text
+from siftline_common.samples.labels import label_text, scalar_text
 from siftline_common.schema import MAX_CLASSES
 
 
@@ -23,7 +25,7 @@ def read_classes(path: Path) -> tuple[str, ...]:
         raise InputError(f"{path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise InputError(f"{path}: not UTF-8 text; give one class a line") from error
-    except ValueError as error:
+    except (ValueError, csv.Error) as error:
         raise InputError(f"{path}: {error}") from error
     if None in names:
         raise InputError(f"{path}: class {names.index(None) + 1} has no name")
@@ -37,17 +39,35 @@ def read_classes(path: Path) -> tuple[str, ...]:
 def _names(text: str) -> list[object]:
     if re.match(r'\s*(\[\s*["\d\]]|\{)', text):
         listed = json.loads(text)
-        return listed if isinstance(listed, list) else _in_order(listed)
-    lines = [line.strip() for line in text.splitlines() if line.strip()]
+        if names := listed if isinstance(listed, list) else _in_order([*listed.items()]):
+            return names
+        raise ValueError("give a JSON list, or a map between the names and the numbers from 0")
+    lines = [line.strip() for line in text.splitlines() if line.strip(" \t,;")]
+    tables = [_rows(lines, separator) for separator in ",;\t"]
+    for rows in tables:
+        has_header = rows and not any(scalar_text(cell).isdigit() for cell in rows[0])
+        body = rows[1:] if has_header else rows
+        if all(len(row) == 2 for row in body) and (names := _in_order(body)):
+            return names
     numbered = [re.fullmatch(rf"{place}[\s:,]+(.+)", line) for place, line in enumerate(lines)]
-    return [match[1] for match in numbered if match] if all(numbered) else [*lines]
+    if all(numbered):
+        return [match[1] for match in numbered if match]
+    # A name may hold commas without quotes, as ImageNet's do.
+    return [cells[0] for cells in tables[0]] if {*map(len, tables[0])} == {1} else [*lines]
 
 
-def _in_order(pairs: dict[str, object]) -> list[object]:
-    """From a map of names to places, as ImageFolder has, or of places to names."""
+def _rows(lines: list[str], separator: str) -> list[list[str]]:
+    rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    return [[cell for cell in row if cell] for row in rows]
+
+
+def _in_order(pairs: Sequence[Sequence[object]]) -> list[object]:
+    """From pairs of a place and a name, either way round. Empty unless they count from 0."""
     places = [str(place) for place in range(len(pairs))]
-    by_name = {str(place): name for name, place in pairs.items() if isinstance(place, int)}
-    for names in (by_name, pairs):
+    # ImageFolder's map has names that may look like places, and places that are no text.
+    sides = (1, 0) if all(isinstance(second, int) for _, second in pairs) else (0, 1)
+    for side in sides:
+        names = {scalar_text(pair[side]): pair[1 - side] for pair in pairs}
         if names.keys() == set(places):
             return [names[place] for place in places]
-    raise ValueError("give a JSON list, or a map between the names and the numbers from 0")
+    return []

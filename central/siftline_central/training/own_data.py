@@ -50,7 +50,8 @@ def first_classes(settings: ProjectSettings, data: Dataset) -> tuple[str, ...]:
     if not model.classes:
         return ()
     classes, labels = read_classes(Path(model.classes)), class_names(data.labels)
-    others = [str(label) for label in respelled(labels, classes) if label not in classes]
+    spelled = list(respelled(labels, classes))
+    others = [str(label) for label in spelled if label not in classes]
     if len(others) == len(labels):
         raise InputError(
             f"{model.classes} has none of the data's labels: it lists {list_names(classes)}, and "
@@ -65,4 +66,6 @@ def first_classes(settings: ProjectSettings, data: Dataset) -> tuple[str, ...]:
             list_names(others),
             fate,
         )
+    if unseen := [name for name in classes if name not in spelled]:
+        logger.warning("Note: the data has no samples of these classes: %s.", list_names(unseen))
     return classes
