@@ -64,29 +64,32 @@ def test_one_step_of_each_rule_by_hand():
 @pytest.mark.parametrize("classes", [2, 4])
 @pytest.mark.parametrize("rule", ["pac", "fsol"])
 def test_the_base_learner_follows_its_rule(rule, classes, form):
-    x, y = stream(600, classes=classes, noise=0.01)
+    x, y = stream(60, classes=classes, noise=0)
+    x, y = np.tile(x, (30, 1)), np.tile(y, 30)
+    y[1700] = (y[1700] + 1) % classes
     past, w = by_definition(x, y, rule)
-    assert max(survived for _, survived, _ in past) > 16  # so blocks were skimmed too
+    assert max(survived for _, survived, _ in past) > 70  # so blocks were skimmed too
     model = OnlineClassifier(rule, average="none").fit(form(x), y)
     assert served(model) == pytest.approx(w, abs=1e-4)
     scores = x @ w[:, :-1].T + w[:, -1]
     assert model.decision_function(form(x)) == pytest.approx(scores.squeeze(), abs=1e-3)
 
 
-@pytest.mark.parametrize("half_life", [0, 40])
+@pytest.mark.parametrize(("ageing", "half_life"), [(0, 0), (0, 40), (3, 0)])
 @pytest.mark.parametrize("mean", ["plain", "weighted"])
 @pytest.mark.parametrize("weighting", ["linear", "exponential"])
 @pytest.mark.parametrize(("rule", "classes", "voting"), [("pac", 2, False), ("fsol", 3, True)])
 def test_the_reservoir_serves_the_mean_of_the_largest_keys(
-    rule, classes, voting, weighting, mean, half_life, monkeypatch
+    rule, classes, voting, weighting, mean, ageing, half_life, monkeypatch
 ):
     monkeypatch.setattr(snapshots, "_SLACK", 200)
     x, y = stream(classes=classes)
     rng, offers = np.random.default_rng(3), []
     for w, survived, time in by_definition(x, y, rule, l1=1.5)[0]:
         weight = survived if weighting == "linear" else math.exp(survived)
-        if weight := weight * (2 ** (time / half_life) if half_life else 1):
-            u = math.exp(-math.exp(-rng.gumbel()))
+        weight *= (time + 1) ** ageing * (2 ** (time / half_life) if half_life else 1)
+        u = math.exp(-math.exp(-rng.gumbel()))
+        if weight:
             offers.append((math.log(u) / weight, weight, w))  # the log of u ** (1 / weight)
     _, weights, kept = zip(*sorted(offers, key=lambda offer: offer[0])[-8:], strict=True)
     wanted = np.average(kept, axis=0, weights=weights if mean == "weighted" else None)
@@ -95,6 +98,7 @@ def test_the_reservoir_serves_the_mean_of_the_largest_keys(
         assert wanted[outvoted].any()
         wanted[outvoted] = 0
     options = {"weighting": weighting, "mean": mean, "voting": voting, "half_life": half_life}
+    options["ageing"] = ageing
     model = OnlineClassifier(rule, seed=3, size=8, l1=1.5, **options).fit(sparse.csr_array(x), y)
     assert served(model) == pytest.approx(wanted, abs=1e-4)
     assert not served(model)[wanted == 0].any()
@@ -127,7 +131,7 @@ def test_ageing_follows_a_change_that_the_plain_reservoir_does_not():
     x, y = stream(3000, noise=0)
     changed = np.where(np.arange(3000) < 2600, y, 1 - y)
     plain, ageing = (
-        OnlineClassifier(size=16, half_life=rows).fit(x, changed).score(x, 1 - y)
+        OnlineClassifier(size=16, ageing=0, half_life=rows).fit(x, changed).score(x, 1 - y)
         for rows in (0, 30)
     )
     assert plain < 0.5 < 0.85 < ageing

@@ -5,6 +5,7 @@ u^(1/weight), which round to 1. Log weight plus Gumbel noise ranks alike, and do
 raises each newcomer's weight, which is the same as lowering all the others'.
 """
 
+import itertools
 import math
 
 import numpy as np
@@ -15,41 +16,45 @@ from siftline_common.schema import Array
 
 _SPANS = 8  # an exponential average is cut off where its terms are below float32's precision
 
+# The row's number in the stream, the flat positions that it overwrote, and their old values.
+Update = tuple[int, Array, Array]
+
 
 class Average:
     def __init__(
-        self, settings: LinearSettings, rng: np.random.Generator, snapshots: list[Snapshot]
+        self, settings: LinearSettings, rng: np.random.Generator, last_update: int = -1
     ) -> None:
-        """`snapshots` are those kept so far, the oldest first."""
         self.rng = rng
-        self.snapshots = snapshots
+        self.last_update = last_update
+        self.snapshots: list[Snapshot] = []  # the oldest first
         self._settings = settings
         size = settings.size
         sizes = {"reservoir": size, "moving": size - 1, "exponential": _SPANS * size, "none": 0}
         self._capacity = sizes[settings.average]
-        self._ageing = math.log(2) / settings.half_life if settings.half_life else 0.0
-        self._floor = -math.inf
         self._served: Array | None = None
 
-    def offer(self, survived: int, rows_seen: int) -> None:
-        """The present vector, which lasted `survived` rows, is about to change."""
-        settings, snapshots = self._settings, self.snapshots
-        if settings.average != "reservoir":
+    def take(self, updates: list[Update]) -> None:
+        """Offer the vector that each update ended. The largest keys stay, in whatever order they
+        come, so one that a later one of these would push out is never admitted."""
+        if not updates:
+            return
+        times = np.array([self.last_update, *(update[0] for update in updates)])
+        self.last_update = updates[-1][0]
+        if not self._capacity:
+            return
+        keys, log_weights = self._keys(times[1:], times[1:] - times[:-1] - 1)
+        ranked = np.sort(np.append([each.key for each in self.snapshots], keys))
+        floor = ranked[-self._capacity - 1] if len(ranked) > self._capacity else -np.inf
+        admitted = np.flatnonzero(keys > floor).tolist()
+        for start, stop in itertools.pairwise([None, *admitted, None]):
+            if start is not None:
+                self.snapshots.append(Snapshot(keys.item(start), log_weights.item(start)))
+            if self.snapshots and updates[start:stop]:
+                _, positions, old = zip(*updates[start:stop], strict=True)
+                self.snapshots[-1].note(np.concatenate(positions), np.concatenate(old))
+        if admitted:
             self._served = None
-            snapshots.append(Snapshot(0, 0))
-            del snapshots[: max(0, len(snapshots) - self._capacity)]
-            return
-        if not survived and settings.weighting == "linear":
-            return
-        log_weight = math.log(survived) if settings.weighting == "linear" else survived
-        log_weight += self._ageing * rows_seen
-        if (key := log_weight + self.rng.gumbel()) > self._floor:
-            self._admit(Snapshot(key, log_weight))
-
-    def note(self, positions: Array, old: Array) -> None:
-        """These weights of the present vector are being overwritten."""
-        if self.snapshots:
-            self.snapshots[-1].note(positions, old)
+            self._drop(floor)
 
     def served(self, present: Array) -> Array:
         if not self.snapshots:
@@ -63,17 +68,26 @@ class Average:
                 self._served[zeros > 0.5 + 0.25 / votes.sum()] = 0
         return self._served
 
-    def _admit(self, snapshot: Snapshot) -> None:
-        snapshots = self.snapshots
-        snapshots.append(snapshot)
-        self._served = None
-        if len(snapshots) > self._capacity:
-            keys = [each.key for each in snapshots]
-            self._floor = min(keys)
-            place = keys.index(self._floor)
-            dropped = snapshots.pop(place)
-            if place:
-                snapshots[place - 1].absorb(dropped)
+    def _keys(self, times: Array, survived: Array) -> tuple[Array, Array]:
+        """And log weights. A vector of no weight has the key −∞."""
+        settings = self._settings
+        if settings.average != "reservoir":
+            return times.astype(float), np.zeros(len(times))
+        with np.errstate(divide="ignore"):
+            logs = np.log(survived) if settings.weighting == "linear" else survived
+        logs = logs + settings.ageing * np.log1p(times)
+        if settings.half_life:
+            logs += math.log(2) * times / settings.half_life
+        return logs + self.rng.gumbel(size=len(logs)), logs
+
+    def _drop(self, floor: float) -> None:
+        kept: list[Snapshot] = []
+        for snapshot in self.snapshots:
+            if snapshot.key > floor:
+                kept.append(snapshot)
+            elif kept:
+                kept[-1].absorb(snapshot)
+        self.snapshots = kept
 
     def _shares(self) -> Array:
         """Of each snapshot, and then of the present vector."""

@@ -9,17 +9,26 @@ Two classes share one column of weights, with y = ±1. More have a column each, 
 the other with y = −1, and so ‖x‖² counts twice.
 """
 
+from collections.abc import Iterable
+from itertools import count, repeat
+from typing import Any
+
 import numpy as np
 
 from siftline_common.errors import InputError
-from siftline_common.learning.linear.averages import Average
+from siftline_common.learning.linear.averages import Average, Update
 from siftline_common.learning.linear.rows import Rows
 from siftline_common.learning.linear.settings import LinearSettings, Rule
 from siftline_common.schema import Array
 
 MAX_WEIGHTS = 2**25
 _PASSIVE_LOSS = 1e-4
-_CALM_ROWS, _MOST_SKIMMED = 8, 512
+_STRETCH, _SKIMMED = 32, 1024  # rows that are taken one by one, and the most in a block
+_MOST_UPDATES = 1024  # that wait for the average
+_UP_AND_DOWN = np.array([1, -1], np.float32)
+
+# For each row: its number in the stream, its features and values, its class, and PAC's τ / loss.
+Stretch = Iterable[tuple[int, tuple[Array, Array], int, float]]
 
 
 class Learner:
@@ -32,8 +41,9 @@ class Learner:
         self.settings = settings
         self.weights = _zeros(features, classes)
         self.theta = _zeros(features, classes) if rule == "fsol" else self.weights
-        self.average = Average(settings, np.random.default_rng(seed), [])
-        self.rows_seen = self.updates = self.survived = 0
+        self.average = Average(settings, np.random.default_rng(seed))
+        self.rows_seen = 0
+        self._step = np.zeros((), np.float32)  # numpy multiplies by this faster than by a float
 
     @property
     def served(self) -> Array:
@@ -59,71 +69,70 @@ class Learner:
 
         self.weights = widened(self.weights)
         self.theta = widened(self.theta) if self.rule == "fsol" else self.weights
-        self.average = Average(self.settings, self.average.rng, [])
+        self.average = Average(self.settings, self.average.rng, self.rows_seen - 1)
 
     def learn(self, rows: Rows, targets: Array, priors: Array | None = None) -> None:
-        """`priors`, N×columns, are another model's scores, which the weights learn to correct."""
-        weights, wanted, i = self.weights, targets.tolist(), 0
-        binary, rows_before = weights.shape[1] == 1, self.rows_seen
+        """`priors`, for over two classes, are another model's scores. It learns to correct them."""
+        binary, first, i = self.weights.shape[1] == 1, self.rows_seen, 0
+        rates = (1 / ((1 if binary else 2) * rows.squares() + 0.5 / self.settings.C)).tolist()
+        labels, updates = targets.tolist(), list[Update]()
         while i < rows.count:
-            if self.survived >= _CALM_ROWS and i + _CALM_ROWS <= rows.count:
-                stop = min(rows.count, i + min(self.survived, _MOST_SKIMMED))
-                i += self._skim(rows, targets, priors, i, stop)
-                if i == stop:
-                    continue
-            places, values = rows.row(i)
-            scores, target = values.dot(weights.take(places, 0)), wanted[i]
-            if priors is not None:
-                scores += priors[i]
-            moves: tuple[tuple[int, int], ...]
+            calm = first + i - (updates[-1][0] if updates else self.average.last_update)
+            if calm > _STRETCH and i + _STRETCH < rows.count:
+                i = self._skim(rows, targets, priors, i, min(rows.count, i + min(calm, _SKIMMED)))
+            span = slice(i, i := min(rows.count, i + _STRETCH))
+            stretch = zip(count(first + span.start), rows.each(span), labels[span], rates[span])
             if binary:
-                loss, moves = 1 - (2 * target - 1) * scores.item(), ((0, 2 * target - 1),)
+                self._learn_two(stretch, updates)
             else:
-                own, scores[target] = scores.item(target), -np.inf
-                rival = int(scores.argmax())
-                loss, moves = 1 - own + scores.item(rival), ((target, 1), (rival, -1))
-            if loss > _PASSIVE_LOSS:
-                self.average.offer(self.survived, rows_before + i)
-                self._update(places, values, loss, moves)
-            else:
-                self.survived += 1
-            i += 1
+                self._learn_many(stretch, repeat(0) if priors is None else priors[span], updates)
+            if len(updates) > _MOST_UPDATES or i == rows.count:
+                self.average.take(updates)
+                updates.clear()
         self.rows_seen += rows.count
 
+    def _learn_two(self, stretch: Stretch, updates: list[Update]) -> None:
+        weights, update = self.weights.ravel(), self._pac if self.rule == "pac" else self._fsol
+        for time, (places, values), label, rate in stretch:
+            old, sign = weights[places], 2 * label - 1
+            if (loss := 1 - sign * float(old.dot(values))) > _PASSIVE_LOSS:
+                updates.append((time, places, old))
+                weights[places] = update(places, old, values, sign, loss * rate)
+
+    def _learn_many(self, stretch: Stretch, priors: Iterable[Any], updates: list[Update]) -> None:
+        weights, update = self.weights.ravel(), self._pac if self.rule == "pac" else self._fsol
+        for (time, (places, values), label, rate), prior in zip(stretch, priors, strict=False):
+            scores = values.dot(self.weights.take(places, 0)) + prior
+            own, scores[label] = scores.item(label), -np.inf
+            rival = int(scores.argmax())
+            if (loss := 1 - own + scores.item(rival)) > _PASSIVE_LOSS:
+                positions = np.add.outer(places * len(scores), (label, rival)).ravel()
+                updates.append((time, positions, old := weights[positions]))
+                direction = np.multiply.outer(values, _UP_AND_DOWN).ravel()
+                weights[positions] = update(positions, old, direction, 1, loss * rate)
+
+    def _pac(self, positions: Array, old: Array, values: Array, sign: int, tau: float) -> Array:
+        self._step[()] = sign * tau
+        new: Array = values * self._step
+        new += old
+        return new
+
+    def _fsol(self, positions: Array, old: Array, values: Array, sign: int, tau: float) -> Array:
+        thetas, eta = self.theta.ravel(), self.settings.eta
+        thetas[positions] = new = thetas[positions] + values * (sign * eta)
+        shrunk, limit = new[: -min(2, self.theta.shape[1])], eta * self.settings.l1  # no intercept
+        shrunk -= np.minimum(np.maximum(shrunk, -limit), limit)
+        return np.asarray(new)
+
     def _skim(self, rows: Rows, targets: Array, priors: Array | None, start: int, stop: int) -> int:
-        """Score a block at once, and pass the rows before the first that may need an update."""
-        scores, targets = rows.scores(self.weights, start, stop), targets[start:stop]
+        """Score a block at once, and return the first row that may need an update."""
+        scores = rows.scores(self.weights, start, stop)
         if priors is not None:
             scores += priors[start:stop]
-        doubtful = margins(scores, targets) < 1
-        first = int(doubtful.argmax())
-        passed = first if doubtful[first] else stop - start
-        self.survived += passed
-        return passed
-
-    def _update(
-        self, places: Array, values: Array, loss: float, moves: tuple[tuple[int, int], ...]
-    ) -> None:
-        settings, weights, step = self.settings, self.weights.ravel(), self.settings.eta
-        if self.rule == "pac":
-            given = values[:-1]
-            step = loss / (len(moves) * float(given.dot(given)) + 0.5 / settings.C)
-        for column, sign in moves:
-            positions = places * self.weights.shape[1] + column
-            old = weights.take(positions)
-            self.average.note(positions, old)
-            if self.rule == "pac":
-                weights[positions] = old + sign * step * values
-                continue
-            theta = self.theta.take(positions) + sign * step * values
-            self.theta.ravel()[positions] = theta
-            theta[:-1] -= theta[:-1].clip(-step * settings.l1, step * settings.l1)
-            weights[positions] = theta
-        self.survived = 0
-        self.updates += 1
+        return start + int(np.append(_margins(scores, targets[start:stop]) < 1, True).argmax())
 
 
-def margins(scores: Array, targets: Array) -> Array:
+def _margins(scores: Array, targets: Array) -> Array:
     if scores.shape[1] == 1:
         return np.asarray(scores[:, 0] * (2 * targets - 1))
     rows, rivals = np.arange(len(scores)), scores.copy()

@@ -4,13 +4,15 @@ Each row gains a last feature that is 1, whose weight is the intercept. `weights
 (features + 1) × columns, float32.
 """
 
+from collections.abc import Iterator
+from itertools import pairwise, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from siftline_common.errors import InputError
 from siftline_common.schema import Array
-from siftline_common.summaries.points import product
+from siftline_common.summaries.points import product, squared_lengths
 
 _LARGEST = 1e12  # beyond this, a score could overflow float32
 
@@ -31,9 +33,13 @@ class DenseRows:
         self._values[:, :-1] = _checked(matrix)
         self._places = np.arange(self.features + 1)
 
-    def row(self, i: int) -> tuple[Array, Array]:
-        """The features that it holds, and their values."""
-        return self._places, self._values[i]
+    def each(self, span: slice) -> Iterator[tuple[Array, Array]]:
+        """The features that each of these rows holds, and their values."""
+        return zip(repeat(self._places), self._values[span])
+
+    def squares(self) -> Array:
+        """‖x‖² of each row, without the intercept's feature."""
+        return squared_lengths(self._values[:, :-1]).astype(float)
 
     def scores(self, weights: Array, start: int, stop: int) -> Array:
         return product(self._values[start:stop], weights)
@@ -51,13 +57,22 @@ class SparseRows:
         self._values = np.ones(len(given), np.float32)
         self._places[given], self._values[given] = indices, _checked(data)
 
-    def row(self, i: int) -> tuple[Array, Array]:
-        start, stop = self._bounds[i], self._bounds[i + 1]
-        return self._places[start:stop], self._values[start:stop]
+    def each(self, span: slice) -> Iterator[tuple[Array, Array]]:
+        bounds, places, values = (
+            self._bounds[span.start : span.stop + 1],
+            self._places,
+            self._values,
+        )
+        return ((places[a:b], values[a:b]) for a, b in pairwise(bounds))
+
+    def squares(self) -> Array:
+        terms = np.square(self._values)
+        terms[self._starts[1:] - 1] = 0
+        return np.add.reduceat(terms, self._starts[:-1]).astype(float)
 
     def scores(self, weights: Array, start: int, stop: int) -> Array:
         if weights.shape[1] > 1 or start == stop:  # then a product for each row is the faster
-            rows = map(self.row, range(start, stop))
+            rows = self.each(slice(start, stop))
             scores = [values.dot(weights.take(places, 0)) for places, values in rows]
             return np.array(scores, np.float32).reshape(stop - start, weights.shape[1])
         span = slice(self._bounds[start], self._bounds[stop])

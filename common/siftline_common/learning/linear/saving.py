@@ -6,7 +6,6 @@ import msgspec
 import numpy as np
 
 from siftline_common.errors import InputError
-from siftline_common.learning.linear.averages import Average
 from siftline_common.learning.linear.learner import Learner
 from siftline_common.learning.linear.settings import LinearSettings, Rule
 from siftline_common.learning.linear.snapshots import Snapshot
@@ -48,7 +47,7 @@ class _Saved(_Versioned):
     features: int
     columns: int
     classes: list[Name]
-    counts: tuple[int, int, int]
+    counts: tuple[int, int]
     generator: str  # JSON, as its integers are too long for MessagePack
     weights: _Entries
     theta: _Entries | None
@@ -64,7 +63,7 @@ def encode(learner: Learner, classes: list[Name]) -> bytes:
         len(learner.weights) - 1,
         learner.weights.shape[1],
         classes,
-        (learner.rows_seen, learner.updates, learner.survived),
+        (learner.rows_seen, learner.average.last_update),
         json.dumps(learner.average.rng.bit_generator.state),
         _Entries.nonzero(learner.weights),
         _Entries.nonzero(learner.theta) if learner.rule == "fsol" else None,
@@ -79,16 +78,15 @@ def decode(content: bytes) -> tuple[Learner, list[Name]]:
             raise ValueError(f"it has format {found}, and this Siftline reads {FORMAT}")
         saved = msgspec.msgpack.decode(content, type=_Saved)
         learner = Learner(saved.rule, saved.settings, saved.features, saved.columns, 0)
-        learner.rows_seen, learner.updates, learner.survived = saved.counts
+        learner.rows_seen, learner.average.last_update = saved.counts
         for matrix, entries in (learner.weights, saved.weights), (learner.theta, saved.theta):
             if entries:
                 matrix.put(*entries.within(matrix))
-        rng, snapshots = learner.average.rng, []
+        rng, snapshots = learner.average.rng, learner.average.snapshots
         rng.bit_generator.state = json.loads(saved.generator)
         for key, log_weight, entries in saved.snapshots:
             snapshots.append(Snapshot(key, log_weight))
             snapshots[-1].note(*entries.within(learner.weights))
     except (msgspec.DecodeError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"this is not a saved classifier: {error}") from error
-    learner.average = Average(saved.settings, rng, snapshots)
     return learner, saved.classes

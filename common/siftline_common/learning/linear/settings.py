@@ -42,9 +42,18 @@ class LinearSettings(Struct, frozen=True, forbid_unknown_fields=True):
     voting: Annotated[
         bool, about("Whether a weight that is zero in over half of the vectors is served as zero.")
     ] = False
+    ageing: Annotated[
+        float,
+        about(
+            "A vector's weight grows with this power of the rows before it. More forgets the "
+            "start sooner; 0 is the published reservoir.",
+            ge=0,
+            le=1000,
+        ),
+    ] = 4.0
     half_life: Annotated[
         int,
-        about("Rows in which a vector's weight halves. Fewer follow drift; 0 never ages.", ge=0),
+        about("Rows in which a vector's weight halves. Fewer follow drift; 0 is never.", ge=0),
     ] = 0
 
     def __post_init__(self) -> None:

@@ -22,10 +22,11 @@ class Snapshot:
         self.key = key
         self.log_weight = log_weight
         self.notes: list[tuple[Array, Array]] = []
-        self._room = _SLACK
+        self._room, self._compacted = _SLACK, True
 
     def note(self, positions: Array, old: Array) -> None:
         self.notes.append((positions, old))
+        self._compacted = False
         self._room -= len(positions) + _NOTE_VALUES
         if self._room < 0:
             self.compact()
@@ -37,13 +38,15 @@ class Snapshot:
 
     def compact(self) -> tuple[Array, Array]:
         """Leave one note, with the earliest value at each position, and return it."""
-        if len(self.notes) > 1:
+        if not self._compacted:
             positions, old = (np.concatenate(part) for part in zip(*self.notes, strict=True))
             # This needs no sort. Untouched pages of `earliest` are never allocated.
-            earliest, order = np.empty(positions.max() + 1, np.int32), np.arange(len(positions))
+            earliest = np.empty(positions.max() + 1, np.int32)
+            order = np.arange(len(positions), dtype=np.int32)
             earliest[positions[::-1]] = order[::-1]
-            first = earliest[positions] == order
-            self.notes = [(positions[first].astype(np.int32), old[first])]
+            first = np.flatnonzero(earliest.take(positions) == order)
+            self.notes = [(positions.take(first).astype(np.int32), old.take(first))]
+            self._compacted = True
         note = self.notes[0] if self.notes else (np.zeros(0, np.int32), np.zeros(0, np.float32))
         self._room = _SLACK + len(note[0])
         return note
@@ -63,7 +66,8 @@ def blend(
     total, covered = np.zeros(present.size, np.float32), np.zeros(present.size, np.float32)
     for snapshot, share in zip(snapshots, (reached[:-1] / reached[-1]).tolist(), strict=True):
         positions, old = snapshot.compact()
-        total[positions] += of(old) * (share - covered[positions])
+        positions = positions.astype(np.intp)
+        np.add.at(total, positions, of(old) * (share - covered.take(positions)))
         covered[positions] = share
     total += of(present.ravel()) * (1 - covered)
     return total.reshape(present.shape)
