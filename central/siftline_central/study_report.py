@@ -55,7 +55,8 @@ def print_study(study: Json | None) -> None:
         console.print("The tuner has not run yet; start it with `siftline-central tune`.")
         return
     doing = study["outcome"] if study["stage"] == Stage.ENDED else f"it is {study['stage']}"
-    console.print(f"Study {study['study']}, {len(study['trials'])} trials: {doing}", soft_wrap=True)
+    trials = f"{len(study['trials'])} trial{'' if len(study['trials']) == 1 else 's'}"
+    console.print(f"Study {study['study']}, {trials}: {doing}", soft_wrap=True)
     if not study["top"]:
         return
     ranked = [(str(rank), each) for rank, each in enumerate(study["top"], 1)]

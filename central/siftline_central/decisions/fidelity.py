@@ -8,11 +8,14 @@ samples to the power âˆ’0.2, so the best fidelity has the least (error + harm) Ã
 - bytes count down only to where a site could send half of its traffic, as the rest teaches little.
 """
 
+import functools
+
 import numpy as np
 
 from siftline_common.release.runtime import Model
 from siftline_common.samples import codec
 from siftline_common.schema import Array, Layout, sample_bytes
+from siftline_common.site_settings import LOSSLESS
 
 LEARNING_CURVE = 0.2
 _USEFUL_SHARE = 0.5
@@ -37,6 +40,9 @@ def choose_fidelity(model: Model, inputs: Array, targets: Array, bytes_per_seen:
     exact, _ = model.run(inputs)
     error = 1 - float(exact[np.arange(len(inputs)), targets].mean())
 
+    least_each = bytes_per_seen / _USEFUL_SHARE
+
+    @functools.cache
     def loss(fidelity: str) -> float:
         step = min(_BATCH_SAMPLES, codec.largest_batch(layout, fidelity))
         size_bytes, decoded = 0, []
@@ -45,7 +51,9 @@ def choose_fidelity(model: Model, inputs: Array, targets: Array, bytes_per_seen:
             size_bytes += len(data)
             decoded.append(codec.decode(number, data, layout, len(batch))[0])
         moved = np.abs(model.run(np.concatenate(decoded))[0] - exact).sum(axis=1).mean() / 2
-        each = max(size_bytes / len(inputs) + _FRAMING_BYTES, bytes_per_seen / _USEFUL_SHARE)
+        each = max(size_bytes / len(inputs) + _FRAMING_BYTES, least_each)
         return float((error + moved / 2) * each**LEARNING_CURVE)
 
+    if loss(LOSSLESS) <= error * least_each**LEARNING_CURVE:
+        return LOSSLESS  # none can do better, and trying them takes seconds for large images
     return min(codec.fidelities(layout), key=loss)
