@@ -127,21 +127,17 @@ def run_command(
             meanwhile(store, number)
             return outcome
 
-        while (outcome := answered()) is None:
-            try:
-                with own_folder(folder, wait_s=0):
-                    serve(
-                        folder,
-                        settings,
-                        done=lambda: answered() is not None,
-                        online=False,
-                    )
-            except FolderInUseError:
-                time.sleep(_POLL_S)
-            except KeyboardInterrupt:
-                with store.transaction:  # or the next `run` would carry it out unasked
-                    store.commands.finish(number, Outcome("cancelled"))
-                raise
+        try:
+            while (outcome := answered()) is None:
+                try:
+                    with own_folder(folder, wait_s=0):
+                        serve(folder, settings, lambda: answered() is not None, online=False)
+                except FolderInUseError:
+                    time.sleep(_POLL_S)
+        except KeyboardInterrupt:
+            with store.transaction:  # or a coordinator would carry it out unasked
+                store.commands.finish(number, Outcome("cancelled"))
+            raise
     if outcome.mistake:
         raise InputError(outcome.mistake)
     if outcome.failure or outcome.rejection:

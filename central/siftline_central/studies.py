@@ -63,13 +63,17 @@ class Studies:
             study = self._begin(wall) if self._retraining.idle else None
         if study is None:
             return None
-        if study.stage is Stage.SEARCHING and self._store.commands.outcome(study.command):
+        retraining = self._handed_on and not self.searching
+        if self._store.commands.outcome(study.command) and not retraining:
             running = self.searching
             self._end("it was cancelled", wall)
             return CancelJob() if running else None
-        if self._handed_on or not (self._deciding or study.command):
+        if self._handed_on:
             return None
-        if study.stage is Stage.DEPLOYING:
+        if not (self._deciding or study.command):  # only a running coordinator goes on with it
+            if self._asked:
+                self._end("the operator asked for another", wall)
+        elif study.stage is Stage.DEPLOYING:
             self._deploy_best(study)
         elif self._retraining.idle:
             self._handed_on, self._gained = True, False
@@ -111,7 +115,8 @@ class Studies:
         return study
 
     def _drift_calls(self, wall: float) -> bool:
-        """Only after the retrain that answered the drift: by then its samples have come."""
+        """Only after the retrain that answered the drift: by then its samples have come. And only
+        once its release serves or is rejected, as a tuned one would take a candidate's place."""
         tuning, job, journal = self._settings.tuning, self._retraining.last_job, self._store.journal
         if not self._deciding or tuning.start == NEVER or self._settings.retraining.policy == NEVER:
             return False
@@ -125,7 +130,7 @@ class Studies:
         if not (due and job.drifted):
             return False
         rollout = self._store.history.rollout()
-        return not (rollout.pinned or rollout.canary)
+        return not (rollout.pinned or rollout.candidate)
 
     def _conclude(self, study: Study, wall: float) -> None:
         findings = study.findings

@@ -1,14 +1,20 @@
 """From `tune` or drift to a tuned release, with real cores at both ends."""
 
+import random
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from siftline_central.jobs import JobFailed, plan_job
+from siftline_central.core import CoordinatorCore
+from siftline_central.jobs import JobFailed, TrainJob, TuneJob, plan_job
+from siftline_central.project import run_command
 from siftline_central.store.commands import Deploy, Outcome, Pin, Retrain, Rollback, Tune
-from siftline_central.store.studies import Stage
+from siftline_central.store.studies import Stage, Study
 from siftline_central.training import study_job
 from siftline_central.tuning.records import Candidate, Choice, Findings, Trial
+from siftline_common.database import own_folder
 from siftline_common.errors import SiftlineError
 from siftline_sim import virtual
 from tests.rigs import points
@@ -179,7 +185,7 @@ def test_drift_starts_a_study_once_it_has_been_answered(project, search, options
     rig, search.improves = project(rounds=None, sites=2, share=0.3, **options), False
     rig.stream(3)
     assert not search.calls
-    rig.stream(3, lambda _, data: np.where(data.labels == "left", "right", "left"))
+    rig.stream(3, flipped)
     decided = rig.decided()
     assert "retrain" in decided
     assert min(1, len(search.calls)) == studies
@@ -192,3 +198,61 @@ def test_a_failed_search_is_reported(project, monkeypatch):
 
     monkeypatch.setattr(study_job, "search", fail)
     assert ask(project(), Tune())().failure == "no scheduler answers"
+
+
+def flipped(_, data):
+    return np.where(data.labels == "left", "right", "left")
+
+
+def offline(rig):
+    """The core that a command starts for itself when no coordinator runs."""
+    settings = rig.fleet.deployment.settings
+    core = CoordinatorCore(rig.store, settings, 0, random.Random(0), deciding=False)
+    return lambda: [
+        action
+        for _ in range(3)
+        for action in core.step([], 0, rig.fleet.clock.now)
+        if isinstance(action, TrainJob | TuneJob)
+    ]
+
+
+def test_a_study_waits_until_the_answer_to_drift_has_left_the_canary(project, search):
+    rig, search.improves = project(rounds=None, sites=2, share=0.3, tuning__every="30min"), False
+    rig.stream(3)
+    rig.stream(3, flipped)
+    decided = rig.decided()
+    assert decided.index("canary") < decided.index("issue") < decided.index("tune")
+
+
+@pytest.mark.parametrize("stage", [Stage.SEARCHING, Stage.DEPLOYING])
+def test_tune_without_a_coordinator_replaces_a_study_that_drift_began(project, stage):
+    rig = project()
+    with rig.store.transaction:
+        rig.store.studies.save(Study(number=1, began_at=0, stage=stage))
+    jobs = offline(rig)
+    assert jobs() == []
+    rig.store.commands.submit(Tune())
+    assert [job.study for job in jobs()] == [2]
+
+
+def test_a_study_that_was_cancelled_while_deploying_does_not_deploy_later(project):
+    rig, found = project(), Findings((Candidate(SMALL, 0.9, 0.2, 1.0, 0),), improves=True)
+    number = rig.store.commands.submit(Tune())
+    with rig.store.transaction:
+        study = Study(number=1, began_at=0, command=number, stage=Stage.DEPLOYING, findings=found)
+        rig.store.studies.save(study)
+        rig.store.commands.finish(number, Outcome("cancelled"))
+    assert offline(rig)() == []
+    assert rig.store.studies.latest().outcome == "it was cancelled"
+
+
+def test_ctrl_c_cancels_a_command_that_a_running_coordinator_has(project, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    rig = project()
+    folder = rig.fleet.deployment.folder
+    monkeypatch.setattr("siftline_central.project.time", SimpleNamespace(sleep=interrupt))
+    with own_folder(folder), pytest.raises(KeyboardInterrupt):
+        run_command(folder, Tune())
+    assert rig.store.commands.open_after(0) == []
