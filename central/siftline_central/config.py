@@ -14,9 +14,11 @@ from siftline_common.errors import InputError
 from siftline_common.learning.linear.settings import LinearSettings
 from siftline_common.learning.model_settings import ModelSettings
 from siftline_common.learning.settings import Recipe, SynopsisSettings, TrainingSettings
+from siftline_common.learning.shapes import check_design
 from siftline_common.metric import Metric
 from siftline_common.plugins import relative_to
 from siftline_common.protocol.framing import Broker
+from siftline_common.schema import Layout
 from siftline_common.site_settings import UNLIMITED, SiteSettings
 from siftline_common.units import parse_duration, parse_rate
 
@@ -188,3 +190,10 @@ def anchored(settings: Settings, folder: Path) -> Settings:
         synopsis=replace(settings.synopsis, kind=relative_to(folder, settings.synopsis.kind)),
         tuning=replace(settings.tuning, score=relative_to(folder, settings.tuning.score)),
     )
+
+
+def suited(settings: Settings, layout: Layout) -> Settings:
+    """With the model decided for such samples. Refuses one that cannot be made for them."""
+    settings = replace(settings, model=settings.model.suited(layout))
+    check_design(settings.recipe, layout)
+    return settings

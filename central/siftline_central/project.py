@@ -28,7 +28,6 @@ from siftline_central.tuning.score import score_for
 from siftline_common.config import load_settings, render_settings
 from siftline_common.database import FolderInUseError, own_folder, write_private
 from siftline_common.errors import InputError, SiftlineError
-from siftline_common.learning.shapes import check_design
 from siftline_common.learning.synopses import load_drawer
 from siftline_common.protocol.invite import FirstModel, Invite
 from siftline_common.protocol.parcels import Sample
@@ -51,14 +50,12 @@ def create_project(folder: Path, data: Dataset, settings: ProjectSettings, wall:
     from siftline_central.training.job import run_job  # loads torch
     from siftline_central.training.portions import hold_out
 
-    settings = config.anchored(settings, Path())
-    settings = msgspec.structs.replace(settings, model=settings.model.suited(data.layout))
+    settings = config.suited(config.anchored(settings, Path()), data.layout)
     classes, known = class_names(data.labels), first_classes(settings, data)
     settings.metric.check(known or classes)
     metric = settings.metric.resolved(np.bincount(positions(filter(None, data.labels), classes)))
     settings = msgspec.structs.replace(settings, metric=metric)
     _check_plugins(settings)
-    check_design(settings.recipe, data.layout)
     rng = np.random.default_rng(settings.retraining.seed)
     held = hold_out(data.labels, settings.gate.held_out, metric, rng)
     if not settings.broker.url and not settings.broker.port:
@@ -103,12 +100,13 @@ def open_store(folder: Path) -> closing[Store]:
 def read_settings(folder: Path) -> ProjectSettings:
     with open_store(folder) as store:  # a folder without a project gets that message first
         layout = store.identity.layout
-    settings = config.anchored(load_settings(ProjectSettings, folder / config.FILE), folder)
+    settings = load_settings(ProjectSettings, path := folder / config.FILE)
     if not (settings.broker.url or settings.broker.port):
-        raise InputError(
-            f"{folder / config.FILE}: under [broker], give a url, or a port for the embedded broker"
-        )
-    return msgspec.structs.replace(settings, model=settings.model.suited(layout))
+        raise InputError(f"{path}: under [broker], give a url, or a port for the embedded broker")
+    try:
+        return config.suited(config.anchored(settings, folder), layout)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
 
 
 def run_command(

@@ -208,10 +208,10 @@ def _read(scenario: "Scenario") -> "Data":
 
 
 def _run(scenario: "Scenario", plan: "Plan", data: "Data", out: Path) -> None:
-    from siftline_common.learning.shapes import check_design
+    from siftline_central.config import suited
 
     settings, _ = scenario.settings(len(plan.names))  # refuse a mistake before torch is loaded
-    check_design(settings.recipe, plan.initial.layout)
+    suited(settings, plan.initial.layout)
     out.mkdir(parents=True, exist_ok=True)
 
     from siftline_sim.engine import simulate

@@ -1,12 +1,15 @@
 import random
 import sqlite3
 
+import pytest
 from msgspec.structs import replace
 
 from siftline_central.core import CoordinatorCore
 from siftline_central.jobs import JobFailed, TrainJob
+from siftline_central.project import read_settings
 from siftline_central.store.commands import LabelSamples, Retrain
 from siftline_central.training import job
+from siftline_common.errors import InputError
 from siftline_common.protocol.messages import CheckIn
 from siftline_common.protocol.sealing import site_channel
 from siftline_common.transport import Received
@@ -166,3 +169,22 @@ def test_flips_are_judged_at_the_start_and_again_when_the_store_has_doubled(rig,
         rig.wait(60)
         rig.retrain()
     assert (judged, rig.store.history.current().flips.used) == ([90, 210], True)
+
+
+@pytest.mark.parametrize(
+    ("edits", "cause"),
+    [
+        ({'reduction = "none"': 'reduction = "shrink"'}, "does not fit"),
+        ({'name = "auto"': 'name = "lstn"'}, "did you mean 'lstm'"),
+        (
+            {'name = "auto"': 'name = "net.py:Net"', 'reduction = "none"': 'reduction = "hashing"'},
+            "for built-in networks only",
+        ),
+    ],
+)
+def test_an_edit_that_no_retrain_could_follow_is_refused_with_its_file(rig, edits, cause):
+    path = rig().fleet.deployment.folder / "siftline.toml"
+    for old, new in edits.items():
+        path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(InputError, match=f"siftline.toml: .*{cause}"):
+        read_settings(path.parent)

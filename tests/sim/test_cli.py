@@ -100,3 +100,10 @@ def test_a_mistake_gets_one_message_and_exit_code_2(bars, tmp_path, arguments, m
     assert message in done.stderr
     assert len(done.stderr.splitlines()) == 1
     assert not (tmp_path / "out").exists()
+
+
+def test_sparse_rows_need_no_model_to_be_named(tmp_path):
+    data = tmp_path / "mails.svm"
+    data.write_text("".join(f"{i % 2} {1 + i % 2}:1 {10 + i % 7}:1\n" for i in range(100)))
+    command("sim", "run", "--data", data, "--out", tmp_path, "--sites", 1, "--rounds", 1)
+    assert json.loads((tmp_path / "result.json").read_text())["stream_accuracy"] > 0.9

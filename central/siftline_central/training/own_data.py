@@ -38,8 +38,6 @@ def image_size(settings: ProjectSettings) -> Images:
 def first_classes(settings: ProjectSettings, data: Dataset) -> tuple[str, ...]:
     """Those that `model.classes` lists, if any. The user hears of what does not fit the model."""
     model = settings.model
-    if not model.built_in and settings.synopsis.reduction != "none":
-        raise InputError("synopsis.reduction is for built-in networks only")
     is_guess = isinstance(data.layout, Images) and data.layout.shape[:2] == (USUAL_SIDE,) * 2
     if model.weights and is_guess and not model.sides:
         logger.warning(

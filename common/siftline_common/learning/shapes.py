@@ -100,6 +100,8 @@ def check_design(recipe: Recipe, layout: Layout) -> None:
     """Raise an InputError if the recipe's network cannot be built for this layout."""
     if recipe.model.built_in:
         design_for(recipe, layout)
+    elif recipe.synopsis.reduction != "none":
+        raise InputError("synopsis.reduction is for built-in networks only")
 
 
 def design_for(recipe: Recipe, layout: Layout, classes: int = 2) -> Design:
