@@ -1,13 +1,17 @@
 """Jobs: what the core asks for, and what it hears back."""
 
+from pathlib import Path
+
 import msgspec
 
 from siftline_central.config import ProjectSettings
+from siftline_central.store.commands import Outcome
 from siftline_central.store.records import Trained, Tuned
 from siftline_central.store.sites import Span
 from siftline_central.store.studies import Study
 from siftline_central.tuning.records import Findings, Trial
 from siftline_central.tuning.settings import TuningSettings
+from siftline_common.errors import InputError, SiftlineError
 from siftline_common.learning.settings import Recipe
 from siftline_common.metric import Metric
 from siftline_common.site_settings import UNLIMITED
@@ -46,11 +50,22 @@ class CancelJob(msgspec.Struct, frozen=True):
 
 
 class JobFailed(msgspec.Struct, frozen=True, tag=True):
-    """If `unfit`, training ended with a model that must not serve."""
+    """If `unfit`, training ended with a model that must not serve. A `mistake` is the user's."""
 
     reason: str
     unfit: bool = False
     crashed: bool = False
+    mistake: bool = False
+
+    @classmethod
+    def of(cls, error: SiftlineError) -> "JobFailed":
+        return cls(str(error), mistake=isinstance(error, InputError))
+
+    @property
+    def outcome(self) -> Outcome:
+        if self.unfit:
+            return Outcome(rejection=self.reason)
+        return Outcome(mistake=self.reason) if self.mistake else Outcome(self.reason)
 
 
 class TrialEnded(msgspec.Struct, frozen=True, tag=True):
@@ -95,6 +110,6 @@ def tuned_by(recipe: Recipe, study: Study, rank: int, most_loss: float | None = 
 def _searched(recipe: Recipe) -> str:
     """The settings that a choice of the tuner overrides."""
     model, synopsis, training = recipe.model, recipe.synopsis, recipe.training
-    name = model.name if model.built_in else ""  # a path changes when the project moves
+    name = Path(model.name).name  # the rest of a path changes when the project moves
     network = name, model.depth, model.width, model.pooling, synopsis.reduction, synopsis.keep
     return msgspec.json.encode([*network, synopsis.size, training.epochs, training.steps]).decode()

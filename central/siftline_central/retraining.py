@@ -202,7 +202,7 @@ class Retraining:
             self._store.journal.note(Entry(wall, kind, job.number, result.reason))
             # Its labels are still unlearnt, so they count toward the next try.
             record = JobRecord(record.began_at, self.last_job.labels_taken, result.reason)
-            outcome = Outcome(rejection=result.reason) if result.unfit else Outcome(result.reason)
+            outcome = result.outcome
         elif rollout.pinned or rollout.current != job.base:
             reason = f"release {rollout.current} was chosen while it was in training"
             self._store.journal.note(Entry(wall, Kind.FAIL, job.number, reason))

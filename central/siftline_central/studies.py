@@ -93,7 +93,7 @@ class Studies:
         elif event.crashed and self._gained:
             self._handed_on = False
         else:
-            self._end(f"it failed: {event.reason}", wall, Outcome(event.reason))
+            self._end(f"it failed: {event.reason}", wall, event.outcome)
 
     def _begin(self, wall: float) -> Study | None:
         number, command = 0, Tune(canary=True)

@@ -18,6 +18,11 @@ def load_object(name: str) -> Any:
         raise InputError(f"cannot load {name}: there is no such file")
     try:
         return functools.reduce(getattr, attribute.split("."), _module(Path(source)))
+    except SystemExit as error:
+        raise InputError(
+            f"cannot load {name}: importing it exits, as a script that reads its arguments does; "
+            'put that part under `if __name__ == "__main__":`'
+        ) from error
     except Exception as error:  # importing runs the user's code, which may raise anything
         raise InputError(f"cannot load {name}: {type(error).__name__}: {error}") from error
 

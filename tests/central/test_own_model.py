@@ -220,6 +220,13 @@ def test_a_model_that_cannot_work_gets_one_message(name, options, message):
         train_release(*pictures(), PICTURES, own(name, **options))
 
 
+def test_a_training_script_that_reads_its_arguments_is_told_so(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text("import argparse\nargparse.ArgumentParser().parse_args(['init'])\n")
+    with pytest.raises(InputError, match=r"importing it exits.*__main__"):
+        make_module(f"{script}:Net", 2)
+
+
 def test_the_classes_must_be_as_many_as_the_outputs():
     with pytest.raises(InputError, match=r"has 3 outputs, and there are 2 classes.*--classes"):
         train_release(*pictures(classes=2), Schema(PICTURES.layout, ("a", "b")), own("instance"))

@@ -7,15 +7,17 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from siftline_central.config import ProjectSettings
 from siftline_central.core import CoordinatorCore
-from siftline_central.jobs import JobFailed, TrainJob, TuneJob, plan_job
+from siftline_central.jobs import JobFailed, TrainJob, TuneJob, plan_job, tuned_by
 from siftline_central.project import run_command
 from siftline_central.store.commands import Deploy, Outcome, Pin, Retrain, Rollback, Tune
 from siftline_central.store.studies import Stage, Study
 from siftline_central.training import study_job
 from siftline_central.tuning.records import Candidate, Choice, Findings, Trial
 from siftline_common.database import own_folder
-from siftline_common.errors import SiftlineError
+from siftline_common.errors import InputError, SiftlineError
+from siftline_common.learning.model_settings import ModelSettings
 from siftline_sim import virtual
 from tests.rigs import points
 
@@ -92,6 +94,16 @@ def test_a_rollback_or_an_edit_by_hand_ends_a_tuned_recipe(project, search):
     ask(rig, Rollback())
     rig.retrain()
     assert (rig.serving(), recipe_of(rig)) == ({3}, None)
+
+
+def test_a_tuned_recipe_stays_with_a_model_that_moves_and_not_with_another():
+    def own(name):
+        return ProjectSettings(model=ModelSettings(name))
+
+    found = Findings((Candidate(Choice(320, 60), 0.9, 0.2, 1.0, 0),))
+    tuned = tuned_by(own("/a/net.py:Net").recipe, Study(number=1, began_at=0, findings=found), 1)
+    assert plan_job(own("/b/net.py:Net"), 3, 2, tuned=tuned).tuned == tuned
+    assert plan_job(own("facebook/dinov2-small"), 3, 2, tuned=tuned).tuned is None
 
 
 def test_candidates_can_wait_for_the_operator(project, search):
@@ -192,12 +204,13 @@ def test_drift_starts_a_study_once_it_has_been_answered(project, search, options
     assert not studies or decided.index("retrain") < decided.index("tune")
 
 
-def test_a_failed_search_is_reported(project, monkeypatch):
+@pytest.mark.parametrize(("error", "kind"), [(SiftlineError, "failure"), (InputError, "mistake")])
+def test_a_failed_search_is_reported(project, monkeypatch, error, kind):
     def fail(*_, **__):
-        raise SiftlineError("no scheduler answers")
+        raise error("no scheduler")
 
     monkeypatch.setattr(study_job, "search", fail)
-    assert ask(project(), Tune())().failure == "no scheduler answers"
+    assert ask(project(), Tune())() == Outcome(**{kind: "no scheduler"})
 
 
 def flipped(_, data):

@@ -19,4 +19,4 @@ def attempt(store: Store, job: Job, hear: Callable[[TrialEnded], None]) -> JobRe
     try:
         return run_study(store, job, hear)
     except SiftlineError as error:
-        return JobFailed(str(error))
+        return JobFailed.of(error)

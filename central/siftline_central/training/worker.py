@@ -25,7 +25,7 @@ def main(path: Path) -> None:
                 if isinstance(result, Trained):
                     result = store.history.lightened(result)
         except SiftlineError as error:
-            result = JobFailed(str(error))
+            result = JobFailed.of(error)
         except Exception as error:
             traceback.print_exc()
             result = JobFailed(f"{type(error).__name__}: {error}")
