@@ -32,7 +32,7 @@ def growth_figures(data: Path, *, quick: bool) -> dict[str, float]:
     if not quick:
         # MNIST has only 60,000, so the larger store holds each several times.
         ratios += _ratios(
-            "digits", lambda n: digits.take(np.arange(n) % len(digits)), _DIGITS, _REPEATS
+            "digits", lambda n: digits.take(np.arange(n) % len(digits)), _DIGITS, repeats=1
         )
     seconds, memory = np.max(ratios, axis=0).tolist()
     return {

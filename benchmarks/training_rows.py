@@ -9,8 +9,8 @@ from siftline_common.protocol.parcels import Sample
 from siftline_common.samples.dataset import Dataset
 from siftline_common.schema import Column, Schema, Table
 
-_COLUMNS, _CLOUDS, _CLASSES = 80, 32, 4
-_RADIUS = 3.8  # of the clouds' centres, in deviations: it sets how hard the table is
+_COLUMNS, _CLOUDS, _CLASSES = 32, 64, 4
+_RADIUS = 4.75  # of the clouds' centres, in deviations: it sets how hard the table is
 
 SCHEMA = Schema(
     Table(tuple(Column(f"x{place}") for place in range(_COLUMNS))),
@@ -20,7 +20,7 @@ TRAIN, TEST = 0, 1
 
 
 def rows(count: int, part: int = TRAIN) -> Dataset:
-    """Overlapping Gaussian clouds. A class is eight of them, so no plane parts it from the rest."""
+    """Overlapping Gaussian clouds. A class is 16 of them, so no plane parts it from the rest."""
     centres = np.random.default_rng(0).standard_normal((_CLOUDS, _COLUMNS))
     centres = (centres * _RADIUS / _COLUMNS**0.5).astype(np.float32)
     rng = np.random.default_rng([2, part])
