@@ -43,11 +43,9 @@ class ModelSettings(Struct, frozen=True, forbid_unknown_fields=True):
         about('How convolutions shrink their maps: "stride", "max" or "average".'),
     ] = "stride"
     weights: Annotated[
-        str, about("For module:factory: a file of its trained weights. Only `init` reads it.")
+        str, about("For module:factory: a file of its trained weights, to start from.")
     ] = ""
-    classes: Annotated[
-        str, about("A file of its classes, in the order of its outputs. Only `init` reads it.")
-    ] = ""
+    classes: Annotated[str, about("A file of its classes, in the order of its outputs.")] = ""
     outputs: Annotated[
         Literal["auto", "logits", "log-probabilities", "probabilities"],
         about('What it gives: "logits", "log-probabilities" or "probabilities".'),
