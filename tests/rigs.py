@@ -9,7 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import pytest
 
+from siftline_central.federation.settings import has_flower
 from siftline_central.store.commands import Retrain
 from siftline_common.config import load_settings
 from siftline_common.protocol.sealing import coordinator_channel
@@ -23,6 +25,7 @@ from siftline_sim.scenario import Scenario
 from siftline_sim.virtual import VirtualFleet
 
 QUICK = ("--set", "training.steps=40")
+needs_flower = pytest.mark.skipif(not has_flower(), reason="flwr is not installed")
 
 
 def points(count, columns=2, seed=0):
@@ -138,21 +141,22 @@ class Rig:
         """What sites sent, by the id that the caller got."""
         return {f"{s.sample.id:016x}": s.sample for s in self.store.samples.after(self._initial)}
 
-    def channel(self):
-        """The coordinator's end of the first site's channel."""
-        invite = self.state.invite
+    def channel(self, site=None):
+        """The coordinator's end of a site's channel, by default the first's."""
+        invite = (site or self.site).core.state.invite
         return coordinator_channel(invite.topics, invite.address, invite.key)
 
-    def tap(self):
-        """A list that gathers every message that the first site sends from now on."""
-        messages, send, channel = [], self.site.link.send, self.channel()
+    def tap(self, site=None):
+        """A list that gathers every message that a site, by default the first, sends from now."""
+        site = site or self.site
+        messages, send, channel = [], site.link.send, self.channel(site)
 
         def tapped(action):
             if isinstance(action, Publish):
                 messages.append(channel.open(action.payload))
             send(action)
 
-        self.site.link.send = tapped
+        site.link.send = tapped
         return messages
 
 

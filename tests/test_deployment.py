@@ -12,6 +12,7 @@ import time
 import tomllib
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +23,7 @@ from siftline_common.errors import InputError, SiftlineError
 from siftline_edge import Agent, NoModelError, agent, inbox
 from siftline_edge.selection import Selection
 from siftline_edge.status import read_status
-from tests.rigs import QUICK, command, running, status, wait_until, write_bars
+from tests.rigs import QUICK, command, needs_flower, running, status, wait_until, write_bars
 
 ROOT = Path(__file__).parents[1]
 
@@ -254,6 +255,32 @@ def test_a_folder_needs_an_invite_once_and_refuses_another_sites(here):
     command("central", "invite", "central", "other", "--out", "other")
     with pytest.raises(InputError, match="enrolled as 'gate/3"):
         Agent.open("site", invite="other")
+
+
+@needs_flower
+def test_a_private_daemon_without_torch_adds_a_class_and_stays_private(here, monkeypatch):
+    inputs, labels = here["x_train"].copy(), here["y_train"].copy()
+    inputs[:200, :, :3], labels[:200] = 255, 7
+    np.savez("own.npz", x_train=inputs, y_train=labels)
+    Path("plain").mkdir()
+    Path("plain/sitecustomize.py").write_text("import sys\nsys.modules['torch'] = None\n")
+    replay = ("--invite", "invite", "--replay", "own.npz", "--private")
+    with running("central", "run", "central"), ExitStack() as daemon:
+        with monkeypatch.context() as plain:
+            plain.setenv("PYTHONPATH", str(Path("plain").absolute()), prepend=os.pathsep)
+            daemon.enter_context(running("edge", "run", "site", *replay))
+        wait_until(lambda: Path("site/agent.db").exists() and site()["seen"])
+        wait_until(lambda: read_status(Path("site"))["private_samples"] == 600)
+        assert "1 private site" in command("central", "retrain", "central").stdout
+        wait_until(lambda: read_status(Path("site"))["release"] == 2)
+    assert "1 updates, the last of the head" in command("edge", "status", "site").stdout
+    assert [site()[key] for key in ("private", "samples", "updates")] == [True, 0, 1]
+    with Agent.open("site") as reopened:
+        assert reopened.schema.classes == ("0", "1", "2", "7")
+        reopened.predict(inputs[0], label=7)
+        assert [reopened.status()[key] for key in ("private", "spooled")] == [True, 0]
+    with Agent.open("site", private=False) as lifted:
+        assert [lifted.status()[key] for key in ("private", "private_samples")] == [False, 0]
 
 
 PLAIN_AGENT = """

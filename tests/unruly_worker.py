@@ -4,8 +4,8 @@ import os
 import signal
 import threading
 
-from siftline_central.children import Parent
 from siftline_central.tuning.trials import Order
+from siftline_common.children import Parent
 
 BEHAVES, EXITS, IS_KILLED, HANGS = range(1, 5)
 

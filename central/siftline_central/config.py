@@ -8,6 +8,7 @@ from typing import Annotated, Literal, TypeVar
 import msgspec
 from msgspec.structs import replace
 
+from siftline_central.federation.settings import FederationSettings
 from siftline_central.tuning.settings import TuningSettings
 from siftline_common.config import about, check_quantity, suggest
 from siftline_common.errors import InputError
@@ -171,6 +172,7 @@ class ProjectSettings(msgspec.Struct, frozen=True):
     training: TrainingSettings = msgspec.field(default_factory=TrainingSettings)
     linear: LinearSettings = msgspec.field(default_factory=LinearSettings)
     tuning: TuningSettings = msgspec.field(default_factory=TuningSettings)
+    federation: FederationSettings = msgspec.field(default_factory=FederationSettings)
     images: ImageSettings = msgspec.field(default_factory=ImageSettings)
     broker: BrokerSettings = msgspec.field(default_factory=BrokerSettings)
 

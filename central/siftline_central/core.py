@@ -30,6 +30,7 @@ from siftline_central.studies import Studies
 from siftline_common.errors import InputError, ProtocolError
 from siftline_common.protocol.framing import Topics
 from siftline_common.protocol.messages import CheckIn, Fetch, Piece
+from siftline_common.protocol.parcels import Update
 from siftline_common.protocol.reports import Report
 from siftline_common.release.runtime import Model, ModelLoader
 from siftline_common.transport import (
@@ -92,6 +93,7 @@ class CoordinatorCore:
             actions += self._fleet.flush(now)
         self.wake_at = min(
             self._fleet.wake_at,
+            self._retraining.calls.due_at,
             math.inf if self._dialer.connected else self._dialer.due_at,
             now + self._retraining.due_in_s(wall) + 1e-3,
         )
@@ -133,12 +135,15 @@ class CoordinatorCore:
             case Fetch():
                 self._fleet.fetch(site, message)
             case Piece():
-                hear = functools.partial(self._note_report, site, now, wall)
+                hear = functools.partial(self._hear, site, now, wall)
                 self._fleet.send(site, take_piece(self._store, site, message, wall, hear))
 
-    def _note_report(self, site: Site, now: float, wall: float, report: Report) -> None:
-        self._watch.note_report(site, report, now, wall)
-        self._releaser.note_duels(site, report.duels)
+    def _hear(self, site: Site, now: float, wall: float, parcel: Report | Update) -> None:
+        if isinstance(parcel, Update):
+            self._retraining.calls.take(site, parcel, now)
+            return
+        self._watch.note_report(site, parcel, now, wall)
+        self._releaser.note_duels(site, parcel.duels)
 
     def _serve_commands(self, now: float, wall: float) -> None:
         for number, command in self._store.commands.open_after(self._last_command):

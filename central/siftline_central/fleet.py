@@ -18,6 +18,7 @@ from siftline_central.store.database import Store
 from siftline_central.store.sites import Site
 from siftline_common.protocol.framing import Topics, publish_bytes
 from siftline_common.protocol.messages import (
+    Call,
     CheckIn,
     Chunk,
     Desired,
@@ -35,6 +36,8 @@ from siftline_common.transport import Publish
 from siftline_common.units import parse_rate
 
 log = logging.getLogger(__name__)
+IN_TOUCH_S = 3 * 3600
+_CALL = "call"  # the journal's name for the last one
 _PUSH_AGAIN_S = (30.0, 120.0, 480.0)
 
 
@@ -49,6 +52,8 @@ class Fleet:
         self._changed: dict[int, Site] = {}
         self._outgoing: list[Publish] = []
         self._pushes: list[tuple[float, str, int]] = []  # a heap of when, topic, desired number
+        saved = store.journal.memory(_CALL)
+        self.call = msgspec.msgpack.decode(saved, type=Call) if saved else None
         for site in store.sites.all():
             self._enrol(site)
         self.direct(None)
@@ -106,6 +111,12 @@ class Fleet:
         for site in self._sites.values():
             self.send(site, Hello())
 
+    def announce(self, call: Call, now: float) -> None:
+        """It stands in the desired state of every private site, until the next."""
+        self.call = call
+        self._store.journal.remember(_CALL, msgspec.msgpack.encode(call))
+        self.direct(now)
+
     def direct(self, now: float | None) -> None:
         """Follow the stored rollout and the sites' alarms. With the time, also push changes."""
         history, settings = self._store.history, self._settings
@@ -132,6 +143,9 @@ class Fleet:
             site.release = message.release or None
             site.shadow, site.refused_release = message.shadow, message.refused
             site.highest_release = max(site.highest_release, message.release, message.shadow)
+            if site.private != message.private:
+                site.private = message.private
+                self._renumber(site)
         signed = self._signed(site)
         holds_it = message.desired_tag == tag_of(signed.desired)
         if not holds_it and message.desired_number >= site.desired_number:
@@ -190,6 +204,7 @@ class Fleet:
             self._rivals,
             self._candidate if canary and canary.site == site.number else None,
             self._rollout.withdrawn,
+            self.call if site.private else None,
         )
 
     def _signed(self, site: Site) -> Signed:

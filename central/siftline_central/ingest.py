@@ -7,16 +7,19 @@ from siftline_central.store.database import Store
 from siftline_central.store.sites import Site
 from siftline_common.errors import ProtocolError
 from siftline_common.protocol.messages import MAX_PROBLEM_CHARACTERS, Ack, Piece, tag_of
-from siftline_common.protocol.parcels import Labels, Samples, decode_parcel
+from siftline_common.protocol.parcels import Labels, Samples, Update, decode_parcel
 from siftline_common.protocol.reports import Report
 
 log = logging.getLogger(__name__)
 _TELLING_LABELS = 6
-Listener = Callable[[Report], None]
+Listener = Callable[[Report | Update], None]
 
 
 def take_piece(store: Store, site: Site, piece: Piece, wall: float, hear: Listener) -> Ack:
-    """The caller sends the acknowledgement only after it has committed. It may `hear` a report."""
+    """The caller sends the acknowledgement only after it has committed.
+
+    It may `hear` a report or an update.
+    """
     content = piece.data
     if len(piece.data) < piece.total:
         held = store.sites.held_bytes(site.number, piece.parcel)
@@ -47,9 +50,13 @@ def _take_parcel(store: Store, site: Site, content: bytes, wall: float, hear: Li
             site.samples += store.samples.add(site.number, release, samples, wall)
         case Labels(labels):
             store.samples.take_late_labels(site.number, labels)
+        case Update() as update:
+            hear(update)
         case Report() as report if store.sites.add_report(site.number, report, wall):
             for tally in report.tallies:
                 site.seen += tally.seen
+                if site.private:  # its labels stay there, and are as much a reason to retrain
+                    store.samples.count_labels(tally.labelled)
                 if not tally.release:
                     continue
                 if site.latest is None or (tally.seen and tally.release != site.latest.release):

@@ -5,6 +5,7 @@ from pathlib import Path
 import msgspec
 
 from siftline_central.config import ProjectSettings
+from siftline_central.federation.settings import FederationSettings
 from siftline_central.store.commands import Outcome
 from siftline_central.store.records import Trained, Tuned
 from siftline_central.store.sites import Span
@@ -14,7 +15,18 @@ from siftline_central.tuning.settings import TuningSettings
 from siftline_common.errors import InputError, SiftlineError
 from siftline_common.learning.settings import Recipe
 from siftline_common.metric import Metric
+from siftline_common.protocol.messages import Call
 from siftline_common.site_settings import UNLIMITED
+
+
+class Gathered(msgspec.Struct, frozen=True):
+    """The updates of these private `sites`, up to position `until`, and what they were asked."""
+
+    settings: FederationSettings
+    call: Call
+    sites: tuple[int, ...]
+    until: int
+    shared_seen: int  # the traffic of the other sites
 
 
 class TrainJob(msgspec.Struct, frozen=True, tag=True):
@@ -35,6 +47,7 @@ class TrainJob(msgspec.Struct, frozen=True, tag=True):
     site_weights: tuple[tuple[int, float], ...] = ()
     classes: tuple[str, ...] = ()  # for a first release: those that its model has already
     tuned: Tuned | None = None  # what `recipe` has from the tuner
+    gathered: Gathered | None = None
 
 
 class TuneJob(msgspec.Struct, frozen=True, tag=True):

@@ -10,6 +10,7 @@ from siftline_central.config import NEVER, PERIODIC, ProjectSettings
 from siftline_central.decisions.rollout import Releaser
 from siftline_central.decisions.schedule import consult, load_policy
 from siftline_central.decisions.watch import Watch
+from siftline_central.federation.calls import Calls
 from siftline_central.fleet import Fleet
 from siftline_central.jobs import JobFailed, TrainJob, plan_job
 from siftline_central.store.commands import Outcome
@@ -54,6 +55,7 @@ class Retraining:
         self._releaser = releaser
         self._deciding = deciding
         self._policy = load_policy(settings.retraining.policy)
+        self.calls = Calls(store, settings.federation, fleet, online=deciding)
         self.last_job = store.history.last_job()
         self._running: _Running | None = None
         self._asked: list[Request] = []  # these wait for the next job
@@ -75,7 +77,9 @@ class Retraining:
                 self._asked.pop().answer(Outcome(mistake=mistake), wall)
         self._releaser.poll(now, wall, deciding=self._deciding)
         retrain = self._decide(now, wall)
-        job = self._begin_job(retrain) if retrain else None
+        if retrain:
+            self.calls.open(self._begin_job(retrain), now, wall)
+        job = self.calls.poll(now)
         self._releaser.save(now)
         return job
 
@@ -116,6 +120,9 @@ class Retraining:
             choice = Entry(wall, Kind.KEEP, current, f"a retrain is due {due}", period)
         else:
             choice = consult(self._policy, self._store, retraining)
+            if choice.kind is Kind.KEEP and self._unfinished():
+                reason = "the classes that only private sites hold are still being learnt"
+                return replace(choice, kind=Kind.RETRAIN, reason=reason)
         if choice.kind is Kind.RETRAIN and (lacking := self._lacking()):
             choice = replace(choice, kind=Kind.KEEP, reason=f"{choice.reason}; but {lacking}")
         if choice.kind is Kind.RECALL:
@@ -133,6 +140,12 @@ class Retraining:
         if self._tuning:
             return "the tuner is at work"
         return f"release {rollout.candidate} is with the canary" if rollout.canary else ""
+
+    def _unfinished(self) -> bool:
+        """A policy takes a new release's mistakes for the going rate, but averaging is slow."""
+        serving, newest = self._fleet.release, self._store.history.numbers()[0]
+        untried = serving.number == newest and not self.last_job.failure
+        return bool(untried and serving.merged and serving.merged.unfinished)
 
     def _lacking(self) -> str:
         new = self._store.samples.labels_taken() - self.last_job.labels_taken
@@ -212,6 +225,7 @@ class Retraining:
             result, wall, asked=bool(asked), canary=any(each.canary for each in asked)
         ):
             outcome = Outcome(rejection=f"release {job.number} was rejected: {objection}")
+        self.calls.close(result)
         self._store.history.add_job(record)
         self.last_job = record
         for request in asked:

@@ -10,7 +10,6 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from siftline_central.brokers.embedded import start_broker
-from siftline_central.children import Child
 from siftline_central.config import ProjectSettings
 from siftline_central.core import CoordinatorCore, Event
 from siftline_central.jobs import CancelJob, Job, JobFailed, JobNews, TrainJob, TrialEnded, TuneJob
@@ -18,6 +17,7 @@ from siftline_central.store import database
 from siftline_central.store.database import Store
 from siftline_central.training.features import FeatureCache
 from siftline_central.training.remembering import RememberingLoader
+from siftline_common.children import Child
 from siftline_common.errors import SiftlineError
 from siftline_common.mqtt import MqttTransport
 from siftline_common.protocol.framing import Broker

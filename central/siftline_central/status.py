@@ -8,6 +8,7 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
+from siftline_central.federation.settings import NO_FLOWER, has_flower
 from siftline_central.logbook import describe_entries, entry_status, moment
 from siftline_central.store import database
 from siftline_central.store.database import Store
@@ -37,6 +38,7 @@ def read_status(folder: Path) -> dict[str, Any]:
             "release_bytes": release.size_bytes,
             "fidelity": release.fidelity,
             "classes": release.classes,
+            "private_classes": _private_classes(release),
             "summary": describe_release(release),
             "metric": release.metric.title,
             "score": release.score,
@@ -73,7 +75,15 @@ def describe_release(release: Release) -> str:
         text += f" on {release.scored_on:,} held-out samples"
     if release.outdated_samples:
         text += f"; {release.outdated_samples:,} from before a change of concept were left out"
+    if release.merged and (count := len(release.merged.sites)):
+        text += f"; with updates from {count} private site{'s' * (count > 1)}"
+    if private := _private_classes(release):
+        text += f"; {len(private)} of its classes are measured only at private sites"
     return text
+
+
+def _private_classes(release: Release) -> list[str]:
+    return [release.classes[k] for k in (release.merged.private_classes if release.merged else ())]
 
 
 def print_status(status: dict[str, Any]) -> None:
@@ -117,7 +127,7 @@ def _print_sites(console: Console, status: dict[str, Any]) -> None:
             str(site["release"] or "none"),
             _ago(site["heard_at"]),
             f"{site['seen']:,}",
-            f"{site['samples']:,}",
+            "private" if site["private"] else f"{site['samples']:,}",
             "" if site["score"] is None else f"{site['score']:.1%}",
             format_size(site["uplink_bytes"]),
             format_size(site["downlink_bytes"]),
@@ -125,7 +135,8 @@ def _print_sites(console: Console, status: dict[str, Any]) -> None:
     console.print("", table)
     for name, site in status["sites"].items():
         drift = [f"drift {_ago(site['alarm_at'])}: {site['alarm']}"] if site["drifting"] else []
-        for problem in [*drift, *site["problems"]]:
+        updates = [f"{site['updates']:,} updates so far"] if site["private"] else []
+        for problem in [*updates, *drift, *site["problems"]]:
             console.print(f"{name}: {problem}", soft_wrap=True)
 
 
@@ -139,12 +150,15 @@ def _site_status(site: Site, release: Release) -> dict[str, Any]:
         site.lopsided and "its labels favour some answers, so they cannot judge releases",
         site.refused and f"{site.refused:,} parcels were refused",
         site.bad_messages and f"{site.bad_messages:,} messages on its topic were unreadable",
+        *(_private_problems(site, release) if site.private else ()),
     ]
     return {
         "release": site.release,
         "heard_at": moment(site.heard_at),
         "seen": site.least_seen,
         "samples": site.samples,
+        "private": site.private,
+        "updates": site.updates,
         "accuracy": sum(tally.correct) / labelled if tally and labelled else None,
         "score": release.metric.measure(release.classes, *tally.confusion()) if tally else None,
         "accuracy_labels": labelled,
@@ -156,6 +170,17 @@ def _site_status(site: Site, release: Release) -> dict[str, Any]:
         "downlink_bytes": site.downlink_bytes,
         "problems": [problem for problem in problems if problem],
     }
+
+
+def _private_problems(site: Site, release: Release) -> list[str]:
+    ignored = release.merged.ignored.get(site.number, "") if release.merged else ""
+    problems = [
+        "" if has_flower() else NO_FLOWER,
+        "its last update did not come in time, so retrains do not wait for it" if site.late else "",
+        site.excuse and f"it gave no update, as {site.excuse}",
+        ignored and f"release {release.number} left its update out: {ignored}",
+    ]
+    return ["".join(filter(str.isprintable, problem)) for problem in problems]
 
 
 def _ago(when: str | None) -> str:

@@ -27,6 +27,8 @@ from siftline_edge.core import AgentCore, Event, first_sample_id
 from siftline_edge.inbox import Inbox, Request
 from siftline_edge.local_head import head
 from siftline_edge.predictor import Answer, observe
+from siftline_edge.private.duty import LocalJob
+from siftline_edge.private.trainer import Trainer
 from siftline_edge.selectors import Selector, load_selector
 from siftline_edge.settings import AgentSettings
 from siftline_edge.state import not_enrolled, open_site
@@ -50,19 +52,20 @@ class Agent:
         invite: str | os.PathLike[str] | None = None,
         *,
         selector: str | Selector | None = None,
+        private: bool | None = None,
         settings: Mapping[str, Any] | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> Self:
         """Start the agent that lives in `folder`. It returns at once, with or without a link.
 
         `invite` is needed the first time only. `selector` and `settings` override agent.toml.
+        With `private=True` no sample leaves the site, until a start says `private=False`.
         `clock` gives monotonic seconds.
         """
         folder = Path(folder)
         file = folder / own_settings.FILE
-        chosen = load_settings(
-            AgentSettings, file if file.exists() else None, (settings or {}).items()
-        )
+        overrides = {**(settings or {}), **({} if private is None else {"private": private})}
+        chosen = load_settings(AgentSettings, file if file.exists() else None, overrides.items())
         if selector is None:
             given = "selector" in (settings or {})
             selector = relative_to(Path() if given else folder, chosen.selector) or None
@@ -102,6 +105,7 @@ class Agent:
         self._transport: Transport = MqttTransport(
             self._core.state.invite.endpoint, self._inbox.put
         )
+        self._trainer = Trainer(folder, self._inbox.put)
         self._resources = resources.pop_all()
         self._thread = threading.Thread(target=self._serve, name="siftline-agent", daemon=True)
         self._thread.start()
@@ -219,6 +223,7 @@ class Agent:
             if not self._step(send=not self._inbox.closed):
                 self._recover()
         self._transport.close()
+        self._trainer.close()
         self._step(send=False)
 
     def _step(self, *, send: bool) -> bool:
@@ -247,11 +252,15 @@ class Agent:
 
     def _carry_out(self, events: list[Event], *, send: bool) -> None:
         for action in self._core.step(events, self._clock(), send=send):
-            self._transport.send(action)
+            if isinstance(action, LocalJob):
+                self._trainer.start(action)
+            else:
+                self._transport.send(action)
 
     def _recover(self) -> None:
         """Build a new core from what was last committed."""
         self._transport.close()
+        self._trainer.close()
         while True:
             retry_at = time.monotonic() + _RECOVERY_S
             while not self._inbox.closed and time.monotonic() < retry_at:

@@ -39,6 +39,11 @@ def main() -> None:
 )
 @click.option("--label", metavar="COL", help="A table's label column.  [default: the project's]")
 @click.option("--selector", metavar="NAME", help="A built-in one, or file.py:object.")
+@click.option(
+    "--private/--no-private",
+    default=None,
+    help="Send updates to the model, and never a sample. It lasts until --no-private.",
+)
 @console.set_option
 def run(
     folder: Path,
@@ -47,6 +52,7 @@ def run(
     rate: float | None,
     label: str | None,
     selector: str | None,
+    private: bool | None,
     pairs: tuple[str, ...],
 ) -> None:
     """Run the agent that lives in DIR, until Ctrl-C or SIGTERM."""
@@ -60,7 +66,7 @@ def run(
         raise InputError("--rate and --label go with --replay")
     console.start_logging()
     with Agent.open(
-        folder, invite, selector=selector, settings=dict(parse_overrides(pairs))
+        folder, invite, selector=selector, private=private, settings=dict(parse_overrides(pairs))
     ) as agent:
         if agent.release is None:
             log.info("waiting for the first release")
@@ -100,6 +106,7 @@ def status(folder: Path, as_json: bool) -> None:
             f"{site['seen']:,} seen, {site['spooled']:,} spooled, {site['waiting']:,} waiting, "
             f"{site['acknowledged']:,} acknowledged",
         ),
+        *([("Private", _private_line(site))] if site["private"] else []),
         ("Dropped", ", ".join(drops) or "nothing"),
         ("Link", f"{up} up, {down} down"),
         ("Budget", site["budget"]),
@@ -107,6 +114,11 @@ def status(folder: Path, as_json: bool) -> None:
     ]
     for name, value in lines:
         click.echo(f"{name:<9}{value}")
+
+
+def _private_line(site: dict[str, Any]) -> str:
+    line = f"{site['private_samples']:,} labelled samples stay here; {site['updates']:,} updates"
+    return f"{line}, the last of the {site['private_trained']}" if site["private_trained"] else line
 
 
 def _head_line(head: dict[str, Any]) -> str:

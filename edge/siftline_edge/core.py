@@ -32,6 +32,8 @@ from siftline_edge.local_head.head import Head
 from siftline_edge.outbox import Kind, Outbox
 from siftline_edge.packer import Packer
 from siftline_edge.predictor import Observed
+from siftline_edge.private.duty import Duty, LocalJob, LocalResult
+from siftline_edge.private.switch import follow_setting
 from siftline_edge.reports import Reporter
 from siftline_edge.selection import Selection
 from siftline_edge.selectors import Selector
@@ -51,7 +53,8 @@ class Overflowed:
     samples: int
 
 
-Event = LinkEvent | Observed | Overflowed
+Event = LinkEvent | Observed | Overflowed | LocalResult
+Action = LinkAction | LocalJob
 
 
 def first_sample_id(rng: random.Random) -> int:
@@ -74,6 +77,7 @@ class AgentCore:
         state.problems, state.connected = {}, False
         self._channel = site_channel(state.invite.topics, state.invite.address, state.invite.key)
         with database:
+            follow_setting(database, state, settings)
             self._updates = Updates(database, state, load_model)
             self._spool = spool = Spool(database, state.counters)
             self._outbox = outbox = Outbox(database, state)
@@ -93,6 +97,7 @@ class AgentCore:
                 now,
                 rng,
             )
+            self._duty = Duty(state, settings, outbox, self._sender, now, rng)
             self._scored_by: tuple[Model, Selector] | None = None
             self._told = self._news
             if self.model:  # so that it answers from the first sample on
@@ -122,7 +127,7 @@ class AgentCore:
         """A change in any of these is worth a check-in."""
         return self.model, self.state.shadow, self.state.problems.get("release")
 
-    def step(self, events: Iterable[Event], now: float, *, send: bool = True) -> list[LinkAction]:
+    def step(self, events: Iterable[Event], now: float, *, send: bool = True) -> list[Action]:
         """A shell that is closing passes `send=False`, so that nothing is paid for in vain."""
         with self._database:
             self._keep_scores_current()
@@ -131,7 +136,10 @@ class AgentCore:
             if self._told != self._news:
                 self._told = self._news
                 self._sender.check_in_soon()
-            actions = self._sender.poll(now) if send else []
+            actions: list[Action] = []
+            if send:
+                actions += self._sender.poll(now)
+                actions += self._duty.poll(self.model, now)
             self._save()
         return actions
 
@@ -155,6 +163,8 @@ class AgentCore:
                 counters.overflowed += samples
             case Connected() | Disconnected() | Overhead():
                 self._sender.note_link(event, now)
+            case LocalResult():
+                self._duty.finish(event)
             case Received():
                 self._receive(event, now)
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from siftline_common.errors import SiftlineError
 from siftline_common.schema import batch_bytes
-from siftline_common.transport import LinkEvent, Received
+from siftline_common.transport import Received
 from siftline_edge.core import AgentCore, Event, Overflowed
 from siftline_edge.predictor import Observed, merged
 
@@ -39,7 +39,7 @@ class Inbox:
         self._observed: list[Observed] = []
         self._observed_bytes = 0
         self.overflowed = 0
-        self._link: list[LinkEvent] = []
+        self._link: list[Event] = []
         self._requests: list[Request] = []
 
     @property
@@ -68,7 +68,7 @@ class Inbox:
             if self._observed_bytes >= QUEUE_BYTES // 4:
                 self._hurry()
 
-    def put(self, event: LinkEvent) -> None:
+    def put(self, event: Event) -> None:
         with self._lock:
             if len(self._link) < _LINK_EVENTS or not isinstance(event, Received):
                 self._link.append(event)  # the protocol makes up for a message dropped in a flood

@@ -26,6 +26,7 @@ class Kind(enum.StrEnum):
     REPORTS = "reports"
     LABELS = "labels"
     SAMPLES = "samples"
+    UPDATES = "updates"
 
 
 @dataclass

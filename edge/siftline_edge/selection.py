@@ -18,6 +18,7 @@ from siftline_edge.local_head.storage import Storage
 from siftline_edge.local_head.tutor import Tutor
 from siftline_edge.outbox import Outbox
 from siftline_edge.predictor import Observed, parse_id
+from siftline_edge.private.store import PrivateStore
 from siftline_edge.reports import Reporter
 from siftline_edge.selectors import BUILT_IN, Selector, load_selector
 from siftline_edge.settings import AgentSettings
@@ -54,6 +55,7 @@ class Selection:
         self._reporter = reporter
         self._edges, self._costed = 0.0, 0
         self._window = LabelWindow(database, state.counters, settings.label_window_bytes)
+        self._private = PrivateStore(database, state, settings) if state.private else None
         self.tutor: Tutor | None = None
 
     @property
@@ -82,7 +84,7 @@ class Selection:
         labels = positions(seen.labels, model.schema.classes)
         counters.seen += count
         counters.labelled += int((labels != UNLABELLED).sum())
-        self._state.share_credit += count * self._state.settings.share
+        self._state.share_credit += 0 if self._private else count * self._state.settings.share
         self._reporter.note_answers(seen, labels)
         if any(seen.names):
             self._take_over_names(seen)
@@ -92,6 +94,12 @@ class Selection:
             outputs = model.run(seen.inputs)
         self._window.add(seen, self.tutor.observe(seen, *outputs) if self.tutor else None)
         self._reporter.duel(model, seen.inputs, seen.labels, outputs[0])
+        if self._private:
+            given = ((i, label) for i, label in enumerate(seen.labels) if label)
+            self._private.add(
+                [Sample(seen.first_id + i, seen.inputs[i].tobytes(), label) for i, label in given]
+            )
+            return
         ids = seen.first_id + np.arange(count)
         scores = self._score(
             Batch(ids, seen.inputs, *outputs, labels, model.schema.classes, model.number)
@@ -158,7 +166,7 @@ class Selection:
             waiting = self._window.note_label(id_)
             if waiting and waiting.first_label:
                 firsts.setdefault(waiting.release, []).append((waiting, label))
-            found = self._outbox.relabel(id_, label)
+            found = (self._private or self._outbox).relabel(id_, label)
             if not found and (sample := self._spool.get(id_)):
                 spooled[id_], found = dataclasses.replace(sample, label=label), True
             if not found and waiting:
@@ -176,7 +184,9 @@ class Selection:
                 self.tutor.label(pairs)
         if samples := list(spooled.values()):
             self._spool.rescore(samples, self._revisit(samples, model))
-        if offered := list(candidates.values()):
+        if self._private:
+            self._private.add([sample for sample, _ in candidates.values()])
+        elif offered := list(candidates.values()):
             scores = self._revisit([sample for sample, _ in offered], model)
             rows = self._spool.worth_keeping(scores).tolist()
             self._spool.add(

@@ -1,13 +1,14 @@
 """What a site decides for itself, in agent.toml."""
 
 import math
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
 from siftline_common.config import check_quantity
+from siftline_common.errors import InputError
 from siftline_common.site_settings import UNLIMITED
-from siftline_common.units import parse_size
+from siftline_common.units import parse_duration, parse_size
 
 FILE = "agent.toml"
 
@@ -21,11 +22,21 @@ class AgentSettings(msgspec.Struct, frozen=True):
     label_window: str = "256MB"
     uplink_limit: str = UNLIMITED
     local_head: bool = False
+    private: bool | None = None  # None leaves the site as it is
+    private_training: Literal["auto", "head"] = "auto"
+    private_samples: Annotated[int, msgspec.Meta(ge=1)] = 20_000
+    private_store: str = "256MB"
+    private_fewest: Annotated[int, msgspec.Meta(ge=1)] = 10
+    private_time_limit: str = "10min"
 
     def __post_init__(self) -> None:
         check_quantity(self, "spool_size", parse_size)
         check_quantity(self, "label_window", parse_size)
         check_quantity(self, "uplink_limit", parse_size, UNLIMITED)
+        check_quantity(self, "private_store", parse_size)
+        check_quantity(self, "private_time_limit", parse_duration)
+        if self.private_time_limit_s < 1:
+            raise InputError("private_time_limit: give a second or more")
 
     @property
     def spool_bytes(self) -> int:
@@ -34,6 +45,14 @@ class AgentSettings(msgspec.Struct, frozen=True):
     @property
     def label_window_bytes(self) -> int:
         return parse_size(self.label_window)
+
+    @property
+    def private_store_bytes(self) -> int:
+        return parse_size(self.private_store)
+
+    @property
+    def private_time_limit_s(self) -> float:
+        return parse_duration(self.private_time_limit)
 
     @property
     def uplink_limit_bytes(self) -> float:

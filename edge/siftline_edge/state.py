@@ -41,6 +41,10 @@ CREATE TABLE marks (
 CREATE INDEX marks_block ON marks (block);
 CREATE INDEX marks_name ON marks (name) WHERE name IS NOT NULL;
 
+CREATE TABLE private_samples (
+    position INTEGER PRIMARY KEY, id INTEGER NOT NULL UNIQUE, label TEXT NOT NULL,
+    raw BLOB NOT NULL);
+
 CREATE TABLE parcels (
     position INTEGER PRIMARY KEY, tag BLOB NOT NULL UNIQUE, kind TEXT NOT NULL,
     items INTEGER NOT NULL, audit_part REAL NOT NULL, held INTEGER NOT NULL,
@@ -63,6 +67,7 @@ class Counters(msgspec.Struct):
     spooled: int = 0
     sent: int = 0
     acknowledged: int = 0
+    updates: int = 0
     evicted: int = 0
     refused: int = 0
     overflowed: int = 0
@@ -112,6 +117,11 @@ class SiteState(msgspec.Struct):
     duel_offers: int = 0  # samples that those could have used
     shadow: int | None = None  # the candidate that runs beside the release
     refused: int = 0  # the last release that could not be run here
+    private: bool = False
+    private_fewest: int = 0  # samples that anything it sends must cover
+    private_samples: int = 0
+    private_trained: str = ""  # what its last update changed: "head" or "network"
+    answered_call: int = 0
     connected: bool = False
     problems: dict[str, str] = {}  # by the part that has one
 

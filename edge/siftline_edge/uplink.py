@@ -1,7 +1,8 @@
 """What leaves a site, and when.
 
 Every packet is paid for from the allowance before it leaves. They go in this order, and one that
-waits for tokens holds back those after it: connect, check-in, fetch, report, labels, samples.
+waits for tokens holds back those after it: connect, check-in, fetch, report, labels, samples
+or an update.
 
 Nothing large is repeated on a timer. When an answer is overdue, the site sends a check-in and
 pauses until that is answered, trying again with backoff. A broker keeps messages in order, so
@@ -41,6 +42,7 @@ from siftline_common.transport import (
 from siftline_edge.allowance import LIMIT_REACHED, Allowance, Cost
 from siftline_edge.outbox import Kind, Outbox, Outgoing
 from siftline_edge.packer import Packer
+from siftline_edge.private.discretion import discreet, discreet_problem
 from siftline_edge.reports import surge
 from siftline_edge.state import SiteState
 from siftline_edge.updates import Updates
@@ -56,6 +58,9 @@ _FULL_PARCEL_BYTES = 8000  # this much gains little by waiting for more
 _PIECE_HEADER_BYTES = 44  # the most that fields, seal and MQTT's length add to a piece's data
 _CHECK_IN_BYTES, _CHECK_IN_PART = 80, 0.02  # a typical size, and the part of the budget it may take
 _REPORT_PART = 0.05
+_UPDATE_PART = 0.8
+_HELD_TALLIES = 4
+_FROM_PRIVATE = Kind.REPORTS, Kind.UPDATES
 
 
 class Sender:
@@ -107,6 +112,13 @@ class Sender:
     def busy(self) -> bool:
         """Whether an answer is awaited."""
         return bool(self._unanswered or self._overdue_at)
+
+    def spare_bytes(self, seconds: float) -> float:
+        """The size of a parcel that could leave in so many seconds."""
+        allowance = self._allowance
+        earned = allowance.sample_bytes + _UPDATE_PART * allowance.rate_bytes_per_s * seconds
+        spare = min(earned, _UPDATE_PART * (allowance.left_bytes - RESERVE_BYTES))
+        return spare * (1 - self._envelope_bytes / self._packet_bytes)
 
     def check_in_soon(self) -> None:
         self._news = True
@@ -172,7 +184,7 @@ class Sender:
             # A release that waits for its own budget holds nothing back.
             if self._due(self._now + self._allowance.release_wait_s(size_bytes)):
                 return self._send_fetch(fetch, size_bytes)
-        for kind in Kind:
+        for kind in _FROM_PRIVATE if self._state.private else Kind:
             parcels = self._outbox.parcels(kind)
             unsent = [parcel for parcel in parcels if parcel.tag not in self._overdue_at]
             if parcel := unsent[0] if unsent else self._pack(kind, len(parcels)):
@@ -189,17 +201,17 @@ class Sender:
 
     def _check_in(self) -> bool:
         state = self._state
+        problem = state.problems.get("release") or state.problems.get("selector", "")
         message = CheckIn(
             self._start,
             self._serial + 1,
             state.desired.number if state.desired else 0,
             state.desired_tag,
             state.release or 0,
-            (state.problems.get("release") or state.problems.get("selector", ""))[
-                :MAX_PROBLEM_CHARACTERS
-            ],
+            (discreet_problem(problem) if state.private else problem)[:MAX_PROBLEM_CHARACTERS],
             state.shadow or 0,
             state.refused,
+            state.private,
         )
         if not self._publish(message, "control"):
             return False
@@ -221,7 +233,7 @@ class Sender:
         piece = Piece(
             parcel.tag, parcel.held, len(parcel.content), parcel.content[parcel.held : end]
         )
-        reserve = 1 if parcel.kind is Kind.SAMPLES else 0.5
+        reserve = 1 if parcel.kind in (Kind.SAMPLES, Kind.UPDATES) else 0.5
         if not self._publish(
             piece, parcel.kind.value, reserve=reserve, audit_part=parcel.audit_part
         ):
@@ -235,7 +247,7 @@ class Sender:
         lingered_at = self._packed_at[kind] + self._linger_s
         if kind is Kind.SAMPLES:
             parcel = self._pack_samples(lingered_at) if in_flight < PARCELS_IN_FLIGHT else None
-        elif in_flight:
+        elif in_flight or kind is Kind.UPDATES:
             return None
         elif kind is Kind.REPORTS:
             parcel = self._pack_report()
@@ -254,8 +266,12 @@ class Sender:
         wait_s = max(min(usual_s, _URGENT_REPORT_S), earning_s) if urgent else usual_s
         if not (state.tallies and self._due(self._packed_at[Kind.REPORTS] + wait_s)):
             return None
-        self._report_s = 2 * usual_s
         report = Report(self._rng.getrandbits(63), list(state.tallies.values()), state.duels)
+        if state.private and not (report := discreet(report, state.private_fewest)).tallies:
+            state.tallies = dict(list(state.tallies.items())[-_HELD_TALLIES:])
+            state.duels = [duel for duel in state.duels if duel.release in state.tallies]
+            return None
+        self._report_s = 2 * usual_s
         if earning_s > self._longest_report_s:
             report = report.shortened(state.release or 0)
         total = sum(report.tallies, Tally(0))

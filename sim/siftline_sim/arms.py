@@ -9,10 +9,11 @@ from msgspec.structs import replace
 from siftline_central.tuning.cluster import connect
 from siftline_common.samples.readers import Data
 from siftline_sim.engine import Progress, simulate
+from siftline_sim.fedavg import run_fedavg
 from siftline_sim.output import progress_bar
 from siftline_sim.plan import make_plan
 from siftline_sim.results import Result
-from siftline_sim.scenario import Scenario
+from siftline_sim.scenario import Baseline, Scenario
 
 _ONE_AT_A_TIME = threading.Lock()  # torch has one random state for all of a worker's threads
 
@@ -57,4 +58,7 @@ def _run_on_worker(scenario: Scenario, data: Data) -> Result:
 
 
 def _run(scenario: Scenario, data: Data, progress: Progress) -> Result:
-    return simulate(scenario, make_plan(data.train, scenario), data, progress).result
+    plan = make_plan(data.train, scenario)
+    if isinstance(scenario, Baseline):
+        return run_fedavg(scenario, plan, data, progress)
+    return simulate(scenario, plan, data, progress).result

@@ -41,6 +41,12 @@ def scenario_options(*, repeat: bool) -> Callable[[console.Function], console.Fu
         console.table_options,
         click.option("--sites", type=int, metavar="N", help="[default: 4, or those in DATA]"),
         click.option(
+            "--private",
+            multiple=True,
+            metavar="SITE",
+            help='A site that sends updates and no samples, or "all". Repeats.',
+        ),
+        click.option(
             "--skew",
             type=float,
             metavar="ALPHA",
@@ -137,8 +143,17 @@ def run(file: Path | None, out: Path, **given: Any) -> None:
     metavar="N",
     help="Seeds for each arm.",
 )
+@click.option(
+    "--fedavg",
+    type=click.IntRange(1, 1000),
+    multiple=True,
+    metavar="EPOCHS",
+    help="Add stock Flower FedAvg with so many local epochs as an arm. Repeats.",
+)
 @click.option("--cluster", metavar="ADDRESS", help="A Dask scheduler to spread the runs over.")
-def compare(file: Path | None, out: Path, seeds: int, **given: Any) -> None:
+def compare(
+    file: Path | None, out: Path, seeds: int, fedavg: tuple[int, ...], **given: Any
+) -> None:
     """Compare selectors and budgets on the same splits. Writes report.html and results.csv.
 
     --selector, --share, --uplink and --budget repeat, and every pairing is an arm. Without
@@ -147,7 +162,7 @@ def compare(file: Path | None, out: Path, seeds: int, **given: Any) -> None:
     from rich.console import Console
 
     from siftline_sim.plan import make_plan
-    from siftline_sim.scenario import LIMITS, load_scenario
+    from siftline_sim.scenario import LIMITS, Baseline, load_scenario
 
     selectors = [[("selector", name)] for name in given.pop("selector")]
     limits = [[(limit, value)] for limit in LIMITS for value in given.pop(limit)]
@@ -157,6 +172,8 @@ def compare(file: Path | None, out: Path, seeds: int, **given: Any) -> None:
         for selector in selectors or [[], [("selector", "random")]]
     ]
     arms = {f"{scenario.selector_name}, {scenario.limit}": scenario for scenario in scenarios}
+    baselines = [Baseline.beside(scenarios[0], epochs) for epochs in fedavg]
+    arms |= {baseline.title: baseline for baseline in baselines}
     data = _read(scenarios[0])
     sites = len(make_plan(data.train, scenarios[0]).names)
     for scenario in arms.values():

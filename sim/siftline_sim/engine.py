@@ -82,6 +82,7 @@ def deploy(scratch: Path, scenario: Scenario, plan: Plan) -> Deployment:
                 state = load_state(database)
                 if math.isfinite(agent_settings.uplink_limit_bytes):
                     state.tokens = RESERVE_BYTES
+                state.private = scenario.is_private(name)
                 save_state(database, state)
     load_model = RememberingLoader(FeatureCache(None))
     return Deployment(folder, settings, site_folders, agent_settings, load_model)

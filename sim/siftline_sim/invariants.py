@@ -103,6 +103,7 @@ def check_stores(
             and counters.acknowledged <= counts[site] <= counters.sent,
             f"the store lacks a sample that was acknowledged to {name}, or has one too many",
         )
+        require(not (state.private and counts[site]), f"a sample left the private site {name}")
         require(counters.sent <= settings.share * counters.seen + 1e-3, f"{name} overran its share")
         limit_bytes = deployment.agent_settings.uplink_limit_bytes
         require(counters.uplink_bytes <= limit_bytes, f"{name} overran its uplink limit")

@@ -12,10 +12,10 @@ from typing import Any
 
 import msgspec
 
-from siftline_central.children import Child
 from siftline_central.project import open_store
 from siftline_central.store.commands import Command, LabelSamples, Retrain
 from siftline_central.store.studies import Stage
+from siftline_common.children import Child
 from siftline_common.errors import SiftlineError
 from siftline_common.schema import Array, to_bytes
 from siftline_sim.fleet import Answered, Deployment, SiteView

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import msgspec
 
-from siftline_central.children import Parent
 from siftline_central.project import read_settings
 from siftline_central.service import serve
+from siftline_common.children import Parent
 from siftline_common.database import own_folder
 from siftline_common.errors import SiftlineError
 from siftline_common.schema import from_bytes

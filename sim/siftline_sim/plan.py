@@ -17,7 +17,7 @@ from siftline_common.samples.readers import Data, Dataset, class_names, read_dat
 from siftline_common.schema import Array, in_time_order
 from siftline_sim import drifts
 from siftline_sim.drifts import Drift
-from siftline_sim.scenario import COORDINATOR, Outage, Restart, Scenario
+from siftline_sim.scenario import COORDINATOR, EVERY_SITE, Outage, Restart, Scenario
 
 _DEFAULT_SITES = 4
 _MAX_SITES = 1000
@@ -64,6 +64,11 @@ def make_plan(data: Dataset, scenario: Scenario) -> Plan:
     planned = drifts.for_data(scenario.drifts, data.labels, scenario.duration_s)
     new = drifts.new_classes(planned)
     labelled = np.flatnonzero(data.labels.astype(bool) & ~drifts.among(data.labels, new))
+    if data.sites is not None and scenario.private:
+        # The coordinator cannot begin with a private site's samples, unless there are no others.
+        private = {name for name in set(data.sites.tolist()) if scenario.is_private(name)}
+        shared = labelled[~drifts.among(data.sites[labelled], private)]
+        labelled = shared if len(shared) else labelled
     count = scenario.initial or max(2, min(1000, len(labelled) // 5))
     if count > len(labelled) or count >= len(data):
         raise InputError(
@@ -82,6 +87,10 @@ def make_plan(data: Dataset, scenario: Scenario) -> Plan:
         if fault.site not in ("", COORDINATOR, *names):
             hint = suggest(fault.site, [COORDINATOR, *names])
             raise InputError(f"an outage or restart names the unknown site {fault.site!r}; {hint}")
+    for name in set(scenario.private) - {EVERY_SITE, *names}:
+        raise InputError(
+            f"--private: there is no site {name!r}; {suggest(name, [EVERY_SITE, *names])}"
+        )
     plan = Plan(initial, stream, given[~is_initial], site_of, names, planned)
     return _with_drifts(plan, scenario) if planned else plan
 

@@ -10,9 +10,11 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from siftline_central.config import NEVER, ProjectSettings, anchored
+from siftline_central.federation.settings import NO_FLOWER, has_flower
 from siftline_common.budget import MIN_RATE_BYTES_PER_S, RESERVE_BYTES
 from siftline_common.config import check_quantity, load_settings
 from siftline_common.errors import InputError
+from siftline_common.learning.model_settings import AUTO, FAMILIES
 from siftline_common.plugins import relative_to
 from siftline_common.site_settings import SELECTORS, UNLIMITED
 from siftline_common.units import format_size, parse_duration, parse_rate, parse_size
@@ -21,6 +23,7 @@ from siftline_edge.settings import AgentSettings
 from siftline_sim.drifts import Drift
 
 COORDINATOR = "coordinator"
+EVERY_SITE = "all"
 LIMITS = ("share", "uplink", "budget")
 Chance = Annotated[float, Meta(ge=0, lt=1)]
 
@@ -82,6 +85,7 @@ class Scenario(ProjectSettings, frozen=True):
     site_column: str = ""
     ignore: tuple[str, ...] = ()
     sites: Annotated[int, Meta(ge=1, le=1000)] | None = None
+    private: tuple[str, ...] = ()
     skew: Annotated[float, Meta(ge=0.001, le=1e6)] | None = None
     initial: Annotated[int, Meta(ge=2)] | None = None
     rounds: Annotated[int, Meta(ge=0, le=10_000)] | None = None
@@ -114,6 +118,8 @@ class Scenario(ProjectSettings, frozen=True):
             raise InputError("give only one of share, uplink and budget")
         if self.live and (self.link != Link() or self.outages or self.restarts):
             raise InputError("a live run has real links; leave out link, outages and restarts")
+        if self.private and self.agent.private is False:
+            raise InputError("agent.private = false would undo --private; leave it out")
         if self.broker.url and not self.live:
             raise InputError("--broker goes with --live")
 
@@ -141,10 +147,15 @@ class Scenario(ProjectSettings, frozen=True):
         ]
         return given[0] if given else f"budget {self.site.budget}"
 
+    def is_private(self, site: str) -> bool:
+        return bool(self.agent.private) or site in self.private or EVERY_SITE in self.private
+
     def settings(self, sites: int) -> tuple[ProjectSettings, AgentSettings]:
         """What a deployment with this many sites would be given."""
         name, site, agent = self.selector_name, self.site, self.agent
         load_selector(name)
+        if (self.private or agent.private) and not has_flower():
+            raise InputError(NO_FLOWER)
         if self.labels == "central" and name in BUILT_IN and BUILT_IN[name].needs_labels:
             raise InputError(f"the selector {name} needs labels at the sites, not --labels central")
         if name in SELECTORS:
@@ -176,6 +187,28 @@ class Scenario(ProjectSettings, frozen=True):
             retraining = replace(retraining, policy=NEVER, every="auto")
         sections = {name: getattr(self, name) for name in ProjectSettings.__struct_fields__}
         return replace(ProjectSettings(**sections), site=site, retraining=retraining), agent
+
+
+class Baseline(Scenario, frozen=True):
+    """Stock Flower FedAvg on the same data, as an arm of a comparison."""
+
+    local_epochs: int = 1
+
+    @classmethod
+    def beside(cls, scenario: Scenario, local_epochs: int) -> "Baseline":
+        if not has_flower():
+            raise InputError(NO_FLOWER)
+        if (
+            not scenario.rounds
+            or scenario.labels != "site"
+            or scenario.model.name not in (AUTO, *FAMILIES)
+        ):
+            raise InputError("--fedavg needs --rounds, labels at the sites and a built-in network")
+        return cls(**msgspec.structs.asdict(scenario), local_epochs=local_epochs)
+
+    @property
+    def title(self) -> str:
+        return f"Flower FedAvg, {self.local_epochs} local epoch{'s' * (self.local_epochs > 1)}"
 
 
 def load_scenario(path: Path | None, options: Iterable[tuple[str, Any]]) -> Scenario:

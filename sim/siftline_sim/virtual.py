@@ -22,6 +22,8 @@ from siftline_edge import core as edge
 from siftline_edge.core import AgentCore, first_sample_id
 from siftline_edge.local_head.head import answers
 from siftline_edge.predictor import observe
+from siftline_edge.private.duty import LocalJob
+from siftline_edge.private.training import train_locally
 from siftline_edge.selectors import load_selector
 from siftline_edge.state import open_site
 from siftline_sim.clock import Alarm, Clock
@@ -58,7 +60,10 @@ class VirtualSite:
 
     def step(self, *events: edge.Event) -> None:
         for action in self.core.step(events, self._fleet.clock.now):
-            self.link.send(action)
+            if isinstance(action, LocalJob):
+                self._train(action)
+            else:
+                self.link.send(action)
         self._alarm.set(self.core.wake_at)
 
     def predict(self, inputs: Array, labels: Sequence[str | None] | None) -> Answered:
@@ -73,6 +78,16 @@ class VirtualSite:
     def view(self) -> SiteView:
         state = self.core.state
         return SiteView(state.release, state.counters, list(state.problems.values()))
+
+    def _train(self, job: LocalJob) -> None:
+        fleet, core = self._fleet, self.core
+        result = train_locally(self.database, job, fleet.load_model)
+
+        def deliver() -> None:
+            if self.core is core:  # a restart ends the worker too
+                self.step(result)
+
+        fleet.clock.at(fleet.clock.now + fleet.scenario.train_time_s, deliver)
 
     def _boot(self) -> None:
         fleet, settings = self._fleet, self._fleet.deployment.agent_settings
@@ -115,7 +130,8 @@ class VirtualCoordinator:
 
     @property
     def training(self) -> bool:
-        return self._job is not None
+        """A retrain may also be waiting for private sites."""
+        return self._job is not None or self.store.history.training() is not None
 
     def _train(self, job: Job) -> None:
         news: list[JobNews] = []

@@ -28,6 +28,8 @@ def release(metric="accuracy", **evidence):
         evidence=Evidence(**parts | evidence),
         score=0.9,
         scored_on=10**6,
+        tuned=None,
+        allowance=0,
     )
 
 
@@ -74,6 +76,15 @@ def test_old_samples_do_not_veto_once_the_serving_release_has_lost_as_much_in_th
     assert objection(0.02, older=older)
     assert not objection(0.3, older=older)
     assert objection(0.3, fresh=older)
+
+
+def test_classes_that_only_private_sites_hold_excuse_a_loss_up_to_the_allowance():
+    rival = release(fresh=duel([450, 20], [510, 20]))
+    assert "clearly worse" in gate.objection(rival, 0, {})
+    rival.allowance = 0.02  # of the 4 points lost, and two standard errors are 1.3
+    assert "clearly worse" in gate.objection(rival, 0, {})
+    rival.allowance = 0.03
+    assert not gate.objection(rival, 0, {})
 
 
 def test_unlearning_a_class_is_rejected_with_no_held_out_sample():

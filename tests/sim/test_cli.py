@@ -7,8 +7,11 @@ import onnxruntime
 import pytest
 from distributed import LocalCluster
 
+from siftline_common.learning.networks import Network
+from siftline_common.schema import Images, Schema
+from tests.recipes import recipe
 from tests.relay import Relay
-from tests.rigs import QUICK, command, write_bars
+from tests.rigs import QUICK, command, needs_flower, write_bars
 
 
 @pytest.fixture
@@ -55,6 +58,25 @@ def test_compare_writes_a_row_for_each_arm_seed_and_round(bars, tmp_path):
     assert "margin" in done.stdout
 
 
+@needs_flower
+def test_compare_sets_private_sites_beside_stock_fedavg(bars, tmp_path):
+    command(
+        "sim", "compare", "--data", bars, "--out", tmp_path, "--sites", 2, "--rounds", 2,
+        "--seeds", 1, "--selector", "auto", "--private", "all", "--fedavg", 1, *QUICK,
+        "--set", "federation.steps=10", "--set", "model.width=4",
+    )  # fmt: skip
+    with (tmp_path / "results.csv").open() as file:
+        rows = {(r["selector"], int(r["round"])): r for r in csv.DictReader(file)}
+    network = Network(Schema(Images((12, 12)), ("0", "1", "2")), recipe(width=4))
+    floats = sum(t.numel() for t in network.state_dict().values() if t.is_floating_point())
+    last = rows["fedavg", 2]
+    # Two sites send twice, and get three models. Each fits one packet.
+    assert 4 * floats < int(last["uplink_bytes"]) / 4 < 4 * floats + 70
+    assert int(last["downlink_bytes"]) / 6 == int(last["uplink_bytes"]) / 4
+    assert float(last["accuracy"]) > 0.9
+    assert (rows["auto", 2]["samples_sent"], rows["auto", 2]["release"]) == ("0", "3")
+
+
 def test_compare_gives_the_same_results_on_a_cluster(bars, tmp_path):
     def compare(out, *options):
         command(
@@ -89,6 +111,7 @@ def test_the_demo_improves_a_model_for_fewer_bytes_than_sending_everything(tmp_p
     ("arguments", "message"),
     [
         (("--selector", "margn"), "did you mean 'margin'"),
+        (("--private", "site-9"), "there is no site 'site-9'"),
         (("--uplink", "80"), "'80' is not a size"),
         (("--set", "training.step=3"), "did you mean 'training.steps'"),
         (("--test", "missing.npz"), "missing.npz"),

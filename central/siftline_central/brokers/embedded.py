@@ -10,7 +10,7 @@ import random
 import socket
 import sys
 
-from siftline_central.children import Child, Parent
+from siftline_common.children import Child, Parent
 from siftline_common.errors import SiftlineError
 
 HOST = "127.0.0.1"

@@ -117,7 +117,8 @@ def _objections(
     leeway = spare_mistakes / max(1, held_out(release).labelled)
 
     for outcomes, spare in ((evidence.fresh + evidence.canary, 0), (held_out(release), leeway)):
-        if (found := compare(release, outcomes)) and found.gain + spare < -clear * found.error:
+        found = compare(release, outcomes)
+        if found and found.gain + spare + release.allowance < -clear * found.error:
             yield f"its {title} is clearly worse: {found}"
     most_loss = release.tuned.most_loss if release.tuned else None
     found = compare(release, evidence.older + evidence.fresh)
@@ -132,7 +133,9 @@ def _objections(
     surely = NormalDist().inv_cdf(1 - NormalDist().cdf(-clear) / max(1, len(evidence.by_site)))
     for site, outcomes in evidence.by_site.items():
         found = compare(release, outcomes)
-        if found and -found.gain - leeway > max(surely * found.error, _SITE_HARM):
+        if found and -found.gain - leeway - release.allowance > max(
+            surely * found.error, _SITE_HARM
+        ):
             yield f"its {title} is clearly worse at {site_names.get(site, site)}: {found}"
     taught = evidence.taught.table(len(release.classes))
     lost = taught[:, ONLY_SERVING] - taught[:, ONLY_RIVAL]

@@ -11,17 +11,24 @@ from statistics import median_low
 
 import numpy as np
 
+from siftline_central.store.records import Merged
 from siftline_central.store.sites import Site, Span
-from siftline_common.protocol.reports import Tally
+from siftline_common.protocol.reports import OTHER, Tally
 
 _RECENT_LABELS = 200
 _FEWEST_LABELS = 10
 
 
-def note_labels(site: Site, tally: Tally) -> None:
-    kept = (1 - 1 / _RECENT_LABELS) ** tally.labelled
-    site.labelled = kept * site.labelled + tally.labelled
-    site.wrong = kept * site.wrong + tally.wrong
+def note_labels(site: Site, tally: Tally, merged: Merged | None = None) -> None:
+    """Mistakes on classes that only private sites can teach cast no doubt on their labels."""
+    labelled, wrong = tally.labelled, tally.wrong
+    if site.private:
+        truth, answers, counts = tally.confusion()
+        shared = ~np.isin(truth, [OTHER, *(merged.private_classes if merged else ())])
+        labelled, wrong = int(counts[shared].sum()), int(counts[shared & (truth != answers)].sum())
+    kept = (1 - 1 / _RECENT_LABELS) ** labelled
+    site.labelled = kept * site.labelled + labelled
+    site.wrong = kept * site.wrong + wrong
 
 
 def field_error(sites: Sequence[Site]) -> float:

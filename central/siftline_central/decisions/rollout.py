@@ -18,7 +18,7 @@ from siftline_central.decisions import gate
 from siftline_central.decisions.health import disputed_classes, field_error
 from siftline_central.decisions.watch import Watch
 from siftline_central.decisions.worth import reason_to_wait
-from siftline_central.fleet import Fleet
+from siftline_central.fleet import IN_TOUCH_S, Fleet
 from siftline_central.store.database import Store
 from siftline_central.store.journal import Entry, Kind
 from siftline_central.store.records import Canary, Release, Standing, Trained
@@ -31,7 +31,6 @@ _LEANING = 1.2
 _CANARY_LABELS, _CANARY_UNLABELLED = 400, 50
 _PATIENCE = 4  # times the canary's time, for the download, or where there is cause for doubt
 _PROBATION_LABELS = 2000
-_IN_TOUCH_S = 3 * 3600
 _TRAIL, _LIBRARY = 10, 4
 _LIBRARY_BYTES = 30_000_000  # as packages; each site holds these and runs them
 _WARY_RELEASES = 8
@@ -161,17 +160,21 @@ class Releaser:
             self._note(wall, Kind.WAIT, release, reason)
 
     def _try_out(self, release: Release, wall: float, *, canary: bool) -> None:
-        """The canary is the site with most labels, of those whose labels are credible."""
+        """The canary is the site with most labels, of those whose labels are credible.
+
+        A private site that has taught the release comes first, as no other evidence covers it.
+        """
         sites = [
             site
             for site in self._fleet.sites
             if site.release == self.rollout.current and site.latest
-            if abs(wall - (site.heard_at or 0)) < _IN_TOUCH_S
+            if abs(wall - (site.heard_at or 0)) < IN_TOUCH_S
         ]
         if not (canary and sites and self._settings.gate.canary_s):
             self._issue(release, wall)
             return
-        site = max(sites, key=lambda s: (s.credible, s.latest and s.latest.labelled, s.seen))
+        taught = release.merged.sites if release.merged else ()
+        site = max(sites, key=functools.partial(_fitness_as_canary, taught))
         self.rollout.canary = Canary(site.number, release.number)
         self._asked_at = self._running_at = None
         self._mark(release, Standing.CANARY, f"{site.name} tries it in shadow")
@@ -188,7 +191,7 @@ class Releaser:
         tried = release.evidence.canary
         found = gate.compare(release, tried)
         ahead = found.errors_ahead if found else 0
-        leaning = ahead < -_LEANING
+        leaning = found is not None and found.gain + release.allowance < -_LEANING * found.error
         began = self._asked_at if self._running_at is None else self._running_at
         # Wrong labels from one site may do only a little harm, which takes many labels to show.
         tainted = not self.left_out and any(each.suspect for each in self._fleet.sites)
@@ -224,7 +227,7 @@ class Releaser:
         if duel is None or duel.release != release.number:
             return
         found = gate.compare(release, duel)
-        if found and found.errors_ahead >= _EARLY:
+        if found and found.gain - release.allowance >= _EARLY * found.error:
             harm = f"sites found its {release.metric.title} at {found}"
         else:
             harm = gate.harmed_class(release, duel.reversed) if found and found.gain >= 0 else ""
@@ -294,3 +297,9 @@ class Releaser:
 
     def _note(self, wall: float, kind: Kind, release: Release, reason: str) -> None:
         self._store.journal.note(Entry(wall, kind, release.number, reason))
+
+
+def _fitness_as_canary(taught: tuple[int, ...], site: Site) -> tuple[int, ...]:
+    assert site.latest is not None
+    to_gain = site.latest.wrong if site.number in taught else -1
+    return site.credible, to_gain, site.latest.labelled, site.seen

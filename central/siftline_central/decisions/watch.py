@@ -129,7 +129,7 @@ class Watch:
         return period
 
     def _note_tally(self, site: Site, tally: Tally, now: float, wall: float) -> None:
-        health.note_labels(site, tally)
+        health.note_labels(site, tally, self._fleet.release.merged)
         if self._alarms.watch(site, tally, self._fleet.release.classes, wall):
             self.changed()
             self._alarms.attend(now, wall)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from siftline_central.store import history, studies
+from siftline_central.store import history, studies, updates
 from siftline_central.store.commands import CommandQueue
 from siftline_central.store.history import History
 from siftline_central.store.journal import Journal
@@ -46,6 +46,7 @@ END;
 
 {history.TABLES}
 {studies.TABLES}
+{updates.TABLE}
 CREATE TABLE jobs (number INTEGER PRIMARY KEY, record BLOB NOT NULL);
 CREATE TABLE periods (number INTEGER PRIMARY KEY, record BLOB NOT NULL);
 CREATE TABLE decisions (number INTEGER PRIMARY KEY, kind TEXT NOT NULL, record BLOB NOT NULL);
@@ -92,6 +93,7 @@ class Store:
         self.identity = msgspec.msgpack.decode(row[0], type=Identity)
         self.samples = SampleStore(database, self.identity.layout)
         self.sites = SiteStore(database)
+        self.updates = updates.UpdateStore(database)
         self.history = History(database)
         self.journal = Journal(database)
         self.studies = studies.StudyStore(database)

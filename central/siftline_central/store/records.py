@@ -62,6 +62,22 @@ class Evidence(msgspec.Struct, frozen=True):
     canary: Duel
 
 
+class Merged(msgspec.Struct, frozen=True):
+    """What private `sites` gave a release.
+
+    The store has next to no samples of `private_classes`, so its evidence shows what learning them
+    costs, and never what it gains. There the release may give up `allowance` of its metric.
+    `private_error` is its base's on those classes. It is `unfinished` while that keeps falling.
+    """
+
+    sites: tuple[int, ...] = ()
+    private_classes: tuple[int, ...] = ()
+    allowance: float = 0
+    private_error: float = 0
+    unfinished: bool = False
+    ignored: dict[int, str] = {}  # by site, why its update was of no use
+
+
 class Release(msgspec.Struct, kw_only=True):
     """`score` is on `scored_on` held-out and audit samples, weighted by their chances."""
 
@@ -81,6 +97,7 @@ class Release(msgspec.Struct, kw_only=True):
     score: float | None
     scored_on: int
     evidence: Evidence
+    merged: Merged | None = None
     period: int = 0  # the last that had ended when it was trained
     trained_at: float = 0
     standing: Standing = Standing.WAITING
@@ -91,17 +108,22 @@ class Release(msgspec.Struct, kw_only=True):
         return self.offer.number
 
     @property
+    def allowance(self) -> float:
+        return self.merged.allowance if self.merged else 0
+
+    @property
     def size_bytes(self) -> int:
         """Its smallest package: usually the patch from the release before."""
         return min(package.size_bytes for package in self.offer.packages)
 
 
 class Trained(msgspec.Struct, frozen=True, tag=True):
-    """`weights` are the master copy."""
+    """`weights` are the master copy. `moments` are FedAdam's, if it was used."""
 
     release: Release
     weights: bytes
     files: Files
+    moments: bytes = b""
 
 
 class JobRecord(msgspec.Struct, frozen=True):

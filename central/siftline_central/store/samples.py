@@ -65,7 +65,7 @@ class SampleStore:
         ).rowcount
         query = "SELECT count(label) FROM samples NOT INDEXED WHERE position > ?"
         labelled = self._database.execute(query, [last]).fetchone()[0]
-        self._count_labels(labelled)
+        self.count_labels(labelled)
         self._database.execute("UPDATE project SET labelled = labelled + ?", [labelled])
         return added
 
@@ -75,7 +75,7 @@ class SampleStore:
             "WHERE site = ? AND id = ? AND label_revision < ?",
             ((late.label, late.revision, site, late.id, late.revision) for late in labels),
         )
-        self._count_labels(changed.rowcount)
+        self.count_labels(changed.rowcount)
 
     def label(self, labels: Iterable[tuple[int, str]]) -> int:
         """Take (position, label) pairs from the operator, and return how many were found."""
@@ -85,7 +85,7 @@ class SampleStore:
             "centre_serial), label = ?, label_revision = ? WHERE position = ?",
             ((serial, label, _OPERATOR_REVISION, position) for position, label in labels),
         ).rowcount
-        self._count_labels(changed)
+        self.count_labels(changed)
         return changed
 
     def labels_taken(self) -> int:
@@ -188,5 +188,5 @@ class SampleStore:
     def last_position(self) -> int:
         return int(self._database.execute("SELECT max(position) FROM samples").fetchone()[0] or 0)
 
-    def _count_labels(self, count: int) -> None:
+    def count_labels(self, count: int) -> None:
         self._database.execute("UPDATE project SET labels_taken = labels_taken + ?", [count])

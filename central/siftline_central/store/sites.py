@@ -51,6 +51,11 @@ class Site(msgspec.Struct):
     alarm_at: float | None = None
     drifting: bool = False
     budget: str = ""  # its part of the fleet's, if there is one
+    private: bool = False
+    answered_call: int = 0
+    late: bool = False  # with its last answer, so that retrains do not wait for it
+    excuse: str = ""  # why that answer had no update
+    updates: int = 0
     refused: int = 0
     bad_messages: int = 0
     uplink_bytes: int = 0

@@ -1,11 +1,14 @@
 """Carrying out one training job against the store."""
 
+import dataclasses
+import functools
 import time
 
 import numpy as np
 from msgspec.structs import replace
 
 from siftline_central.decisions.fidelity import choose_fidelity, trial_rows
+from siftline_central.federation.merge import Merge
 from siftline_central.jobs import TrainJob
 from siftline_central.store.database import Store
 from siftline_central.store.records import Concept, Flips, Release, Trained
@@ -34,7 +37,9 @@ def run_job(store: Store, job: TrainJob) -> Trained:
     serving = loader.load(served) if base else None
     rng = np.random.default_rng([job.seed, job.number])
     known = history.newest().classes if base else job.classes
-    material = gather(store.samples, layout, job, known, serving, rng)
+    merge = Merge(store, job, base, rng) if base and job.gathered else None
+    material = gather(store.samples, layout, job, merge.classes if merge else known, serving, rng)
+    instead = functools.partial(merge.learn, material.classes) if merge else None
 
     taught, schema = material.taught, Schema(layout, material.classes)
     metric = base.metric if base and job.metric.name == "auto" else job.metric
@@ -48,16 +53,18 @@ def run_job(store: Store, job: TrainJob) -> Trained:
     recipe = replace(job.recipe, training=replace(job.recipe.training, flips=flips.used))
     learning_began = time.perf_counter()
     learnt = learner_for(recipe, store.folder).learn(
-        material.course,
+        dataclasses.replace(material.course, instead=instead),
         schema,
         seed=seed,
         weights=history.weights(base.number) if base else None,
     )
     learn_seconds = time.perf_counter() - learning_began
+    merged = merge.merged if merge else None
     conduct = Conduct(metric, views=views, concept=concept.release)
     if metric.name != "accuracy":
         plain = loader.load(learnt.release(job.number))
-        conduct = replace(conduct, offsets=find_offsets(plain, metric, material, rng))
+        unseen = merged.private_classes if merged else ()
+        conduct = replace(conduct, offsets=find_offsets(plain, metric, material, rng, unseen))
     onnx = learnt.release(job.number, conduct)
     model = loader.load(onnx)
 
@@ -86,8 +93,9 @@ def run_job(store: Store, job: TrainJob) -> Trained:
         score=score,
         scored_on=len(material.measured.targets),
         evidence=evidence,
+        merged=merged,
     )
-    return Trained(release, learnt.weights(), files)
+    return Trained(release, learnt.weights(), files, merge.moments if merge else b"")
 
 
 def _flips(job: TrainJob, base: Release | None, taught: Part, schema: Schema, seed: int) -> Flips:

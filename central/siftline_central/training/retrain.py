@@ -91,6 +91,7 @@ def train(
     seed %= 2**63
     with repeatable(seed, settings.threads):
         network, warm = start()
-        fit(network, course, settings, seed=seed, warm=warm, watcher=watcher)
+        if not (warm and course.instead and course.instead(network, course)):
+            fit(network, course, settings, seed=seed, warm=warm, watcher=watcher)
     base = master.served if warm else {}
     return TrainedNetwork(network, schema, course.first.inputs, settings, seed, warm, base)

@@ -15,9 +15,13 @@ _STRENGTHS = np.linspace(0, 1, 11)
 
 
 def find_offsets(
-    model: Model, metric: Metric, material: Material, rng: np.random.Generator
+    model: Model,
+    metric: Metric,
+    material: Material,
+    rng: np.random.Generator,
+    unseen: tuple[int, ...] = (),
 ) -> tuple[float, ...]:
-    """`model` has none yet."""
+    """`model` has none yet. The `unseen` classes are rare in the store, but not in the traffic."""
     taught = material.taught.take(evenly(material.taught.targets, _TAUGHT_SAMPLES, rng))
     parts = [(_logits(model, part), part.targets) for part in (material.measured, taught)]
     offsets = np.zeros(len(material.classes))
@@ -26,7 +30,9 @@ def find_offsets(
         measured, known = (_margins(logits[targets != target], target) for logits, targets in parts)
         offsets[target] = -_threshold(measured, known, metric.false_alarms) - 0.001
     else:
-        offsets = _balancing(parts, _traffic_shares(material))
+        shares = _traffic_shares(material)
+        shares[list(unseen)] = shares.max()
+        offsets = _balancing(parts, shares)
     return tuple(offsets.round(3).tolist())
 
 

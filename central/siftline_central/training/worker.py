@@ -5,10 +5,10 @@ import traceback
 from contextlib import closing
 from pathlib import Path
 
-from siftline_central.children import Parent
 from siftline_central.jobs import Job, JobFailed, JobResult
 from siftline_central.store.database import Store
 from siftline_central.store.records import Trained
+from siftline_common.children import Parent
 from siftline_common.errors import SiftlineError
 
 

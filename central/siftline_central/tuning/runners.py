@@ -9,10 +9,10 @@ import time
 from pathlib import Path
 from typing import Protocol
 
-from siftline_central.children import Child
 from siftline_central.tuning import worker
 from siftline_central.tuning.records import Trial
 from siftline_central.tuning.trials import Ground, Order
+from siftline_common.children import Child
 from siftline_common.learning.settings import Recipe
 
 OUT_OF_TIME = "the study's budget ran out"

@@ -9,8 +9,8 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from siftline_central.children import Parent
 from siftline_central.tuning.trials import Ground, Order, run_trial
+from siftline_common.children import Parent
 from siftline_common.learning.course import Synopsis
 from siftline_common.learning.settings import Recipe
 from siftline_common.metric import Metric

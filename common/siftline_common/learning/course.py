@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -38,13 +39,15 @@ class Course:
     """The synopsis of the first epoch, of `stored` samples in all.
 
     With `draw`, each later epoch gets a fresh one: that is Sample-and-Learn. `check` has samples
-    that no synopsis holds, by which a training can tell that it has converged.
+    that no synopsis holds, by which a training can tell that it has converged. A network that goes
+    on from earlier weights is first offered to `instead`, which says whether it has trained it.
     """
 
     first: Synopsis
     stored: int
     draw: Callable[[], Synopsis] | None = None
     check: Synopsis | None = None
+    instead: Callable[[Any, "Course"], bool] | None = None
 
     @classmethod
     def whole(cls, inputs: Array, targets: Array) -> "Course":
@@ -75,6 +78,7 @@ class Course:
             self.stored,
             None if draw is None else lambda: changed(draw()),
             None if self.check is None else changed(self.check),
+            self.instead,
         )
 
 

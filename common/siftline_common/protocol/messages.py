@@ -6,7 +6,7 @@ The coordinator also sends State and Hello unasked. Any message may be lost or r
 
 import hashlib
 from collections.abc import Container
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta
@@ -19,6 +19,7 @@ CHUNK_BYTES = 32_000
 CHUNKS_PER_FETCH = 8
 MAX_PARCEL_BYTES = 2 * MAX_SAMPLE_BYTES
 MAX_PROBLEM_CHARACTERS = 200
+MAX_LOCAL_STEPS = 100_000
 
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Number = Annotated[int, Meta(ge=0, lt=2**31)]  # of a release; 0 is none
@@ -35,7 +36,7 @@ class Message(msgspec.Struct, frozen=True, array_like=True):
     pass
 
 
-class CheckIn(Message, frozen=True, tag=0):
+class CheckIn(Message, frozen=True, omit_defaults=True, tag=0):
     """What a site runs. `start` is new each time its agent starts; `serial` counts within it.
 
     `shadow` is the candidate that it runs beside `release`, and `refused` a release that it cannot.
@@ -49,6 +50,7 @@ class CheckIn(Message, frozen=True, tag=0):
     problem: Problem = ""
     shadow: Number = 0
     refused: Number = 0
+    private: bool = False
 
 
 class Piece(Message, frozen=True, tag=1):
@@ -98,7 +100,33 @@ class Offer(Message, frozen=True):
         return min(usable, key=lambda package: package.size_bytes)
 
 
-class Desired(Message, frozen=True):
+class Blueprint(Message, frozen=True):
+    """The settings that build a built-in network. It can name no code."""
+
+    family: Literal["auto", "conv", "dense", "rnn", "lstm", "gru"]
+    depth: Literal["auto"] | Annotated[int, Meta(ge=0, le=16)]
+    width: Annotated[int, Meta(gt=0, le=1024)]
+    pooling: Literal["stride", "max", "average"]
+    reduction: Literal["none", "shrink", "spectrum", "projection", "hashing"]
+    keep: Annotated[float, Meta(gt=0, le=1)]
+
+
+class Call(Message, frozen=True):
+    """Asks a private site for one update, and says how to train it.
+
+    Without a `blueprint`, only the last layer can be trained.
+    """
+
+    number: Count
+    steps: Annotated[int, Meta(gt=0, le=MAX_LOCAL_STEPS)]
+    bits: Annotated[float, Meta(gt=0, le=16)]
+    proximal: Annotated[float, Meta(ge=0, le=1000)]
+    learning_rate: Annotated[float, Meta(gt=0)]
+    flips: bool
+    blueprint: Blueprint | None
+
+
+class Desired(Message, frozen=True, omit_defaults=True):
     """What one site should run. A site takes only a higher `number` than it has.
 
     A site tries `rivals`, if it holds them, and a `candidate`, which it fetches, on some of its
@@ -114,6 +142,7 @@ class Desired(Message, frozen=True):
     rivals: tuple[Tag, ...] = ()  # of their digests
     candidate: Offer | None = None
     withdrawn: Number = 0
+    call: Call | None = None
 
 
 class Signed(Message, frozen=True):

@@ -7,14 +7,15 @@ from typing import Annotated
 
 import msgspec
 import numpy as np
-from msgspec import Meta
+from msgspec import Meta, field
 
+from siftline_common.bulk_integers import Bulk
 from siftline_common.entropy import pack_integers, unpack_integers
 from siftline_common.errors import ProtocolError
-from siftline_common.protocol.messages import Count, Message
-from siftline_common.protocol.reports import Report
+from siftline_common.protocol.messages import Count, Message, Number, Problem
+from siftline_common.protocol.reports import Counts, Report
 from siftline_common.samples import codec
-from siftline_common.schema import MAX_LABEL_CHARACTERS, Layout, from_bytes
+from siftline_common.schema import MAX_CLASSES, MAX_LABEL_CHARACTERS, Layout, from_bytes
 from siftline_common.site_settings import LOSSLESS
 
 MAX_SAMPLES = 4096  # in one batch
@@ -114,7 +115,31 @@ class Labels(Message, frozen=True, tag=1):
     labels: list[LateLabel]
 
 
-Parcel = Samples | Labels | Report
+class Change(Message, frozen=True):
+    """What to add to one tensor: `step` times coded integers."""
+
+    name: Annotated[str, Meta(max_length=200)]
+    step: Annotated[float, Meta(gt=0, le=1e6)]
+    integers: bytes | Bulk
+
+
+class Update(Message, frozen=True, omit_defaults=True, tag=3):
+    """A private site's answer to a call: how it would change `release`.
+
+    Its classes are the release's and then `new_classes`. By class, `samples` is how many it trained
+    on, and `wrong` how many of those the release gets wrong. With no `changes`, `excuse` says why.
+    """
+
+    call: Count
+    release: Number
+    excuse: Problem = ""
+    new_classes: Annotated[list[Label], Meta(max_length=MAX_CLASSES)] = field(default_factory=list)
+    samples: Counts = field(default_factory=list)
+    wrong: Counts = field(default_factory=list)
+    changes: Annotated[list[Change], Meta(max_length=256)] = field(default_factory=list)
+
+
+Parcel = Samples | Labels | Report | Update
 _DECODER: msgspec.msgpack.Decoder[Parcel] = msgspec.msgpack.Decoder(Parcel)
 
 

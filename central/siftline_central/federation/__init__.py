@@ -1,0 +1,1 @@
+"""Private sites: calling for their updates, and making one release of them and the samples."""

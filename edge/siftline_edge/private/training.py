@@ -1,0 +1,98 @@
+"""A private site's training job. The worker process and the simulator both run this."""
+
+import importlib.util
+import sqlite3
+import time
+from collections import Counter
+
+import numpy as np
+from msgspec.structs import replace
+
+from siftline_common.errors import ReleaseError, SiftlineError
+from siftline_common.federated.changes import pack_changes, wanted_bytes
+from siftline_common.federated.head import MOST_VALUES, Outputs, logits_of, train_head, widened
+from siftline_common.learning.course import Synopsis
+from siftline_common.protocol.parcels import Update, encode_parcel
+from siftline_common.release.runtime import Model, ModelLoader
+from siftline_common.samples.labels import positions, respelled, usual_spellings
+from siftline_common.schema import MAX_CLASSES, Array
+from siftline_edge.private.duty import LocalJob, LocalResult
+from siftline_edge.private.store import read_samples
+from siftline_edge.shelf import Shelf
+
+HEAD, NETWORK = "head", "network"
+_PAGE_SAMPLES = 64
+
+
+def train_locally(database: sqlite3.Connection, job: LocalJob, load: ModelLoader) -> LocalResult:
+    try:
+        return _train(database, job, load)
+    except SiftlineError as error:
+        return LocalResult(failure=str(error))
+
+
+def _train(database: sqlite3.Connection, job: LocalJob, load: ModelLoader) -> LocalResult:
+    call, settings, rng = job.call, job.settings, np.random.default_rng(job.seed)
+    if (onnx := Shelf(database).get(job.digest)) is None:
+        raise ReleaseError("the release was replaced before its training began")
+    model = load(onnx)
+    known, limit_s = model.schema.classes, settings.private_time_limit_s / 2
+    inputs, labels = read_samples(database, model.schema.layout)
+    rows, logits, embeddings = _run(model, inputs, limit_s, rng)
+    classes, targets = _classes([labels[row] for row in rows], known, settings.private_fewest)
+    if not (usable := targets >= 0).any():
+        excuse = f"it has no class with {settings.private_fewest} labelled samples"
+        return LocalResult(encode_parcel(Update(call.number, model.number, excuse)))
+    samples = Synopsis(inputs[rows], targets, rows).take(usable)
+    logits = logits[usable]
+    wrong = samples.targets[logits.argmax(axis=1) != samples.targets]
+    outputs = Outputs(widened(logits, len(classes)), embeddings[usable])
+
+    changes, trained = train_head(outputs, samples.targets, call, rng), HEAD
+    if call.blueprint and settings.private_training == "auto" and importlib.util.find_spec("torch"):
+        from siftline_common.federated.network import rebuilt, train_body
+
+        if network := rebuilt(onnx, model, call.blueprint, classes, samples.inputs):
+            changes |= train_body(network, changes, samples, outputs, call, rng, limit_s)
+            trained = NETWORK
+    if not all(np.isfinite(change).all() for change in changes.values()):
+        raise ReleaseError("it diverged; lower the coordinator's training.learning_rate")
+
+    counts = (
+        np.bincount(each, minlength=len(classes)).tolist() for each in (samples.targets, wrong)
+    )
+    update = Update(call.number, model.number, "", list(classes[len(known) :]), *counts)
+    room_bytes = job.size_bytes - len(encode_parcel(update))
+    packed = pack_changes(changes, min(wanted_bytes(changes, call.bits), room_bytes))
+    return LocalResult(encode_parcel(replace(update, changes=packed)), trained)
+
+
+def _run(
+    model: Model, inputs: Array, limit_s: float, rng: np.random.Generator
+) -> tuple[Array, Array, Array]:
+    """As many samples as time and memory allow, in order: their rows, logits and embeddings."""
+    order, pages, until = rng.permutation(len(inputs)), [], time.monotonic() + limit_s
+    for start in range(0, max(1, len(order)), _PAGE_SAMPLES):
+        pages.append(model.run(inputs[order[start : start + _PAGE_SAMPLES]]))
+        if time.monotonic() > until or len(pages) * pages[0][1].size > MOST_VALUES:
+            break
+    probabilities, embeddings = (np.concatenate(parts) for parts in zip(*pages, strict=True))
+    back = np.argsort(order[: len(probabilities)])
+    return order[back], logits_of(probabilities[back], model.conduct.offsets), embeddings[back]
+
+
+def _classes(
+    labels: list[str], known: tuple[str, ...], fewest: int
+) -> tuple[tuple[str, ...], Array]:
+    """The release's classes and then the site's own, and each label's position or −1.
+
+    A class with too few samples is left out, name and all: its change would describe those few.
+    """
+    labels = [str(label) for label in respelled(labels, known)]
+    usual = usual_spellings(Counter(label for label in labels if label not in known))
+    labels = [usual.get(label, label) for label in labels]
+    counts = Counter(labels)
+    new = [name for name, count in counts.most_common() if count >= fewest and name not in known]
+    classes = (*known, *new)[:MAX_CLASSES]
+    enough = np.array([counts[label] >= fewest for label in labels], bool)
+    return classes, np.where(enough, positions(labels, classes), -1)
