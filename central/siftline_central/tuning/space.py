@@ -25,7 +25,6 @@ _CONV = FAMILIES.index("conv")
 _KEEP_STEP = 0.125
 _WIDTH_STEP = 4  # vector units waste the rest
 _USUAL_STEPS = 450  # of a recipe that decides its own, until a trial has counted them
-_ALIKE = 0.15  # of the logarithm of the steps
 _JITTER = {SIZE: 0.5, EPOCHS: 0.5, DEPTH: 0.4, WIDTH: 0.4, KEEP: 0.3}  # of the logarithm
 
 
@@ -153,10 +152,10 @@ class Space:
         return np.array([size, choice.epochs, *shape, steps, 0], float)
 
 
-def alike(points: Array, others: Array) -> Array:
-    """M×N: whether two points are the same network, trained for about as many steps."""
+def alike(points: Array, others: Array, within: float) -> Array:
+    """M×N: whether two points are the same network, with the logarithms of their steps `within`."""
     same = (points[:, None, ARCHITECTURE] == others[:, ARCHITECTURE]).all(axis=2)
-    return np.asarray(same & (abs(np.log(points[:, None, STEPS] / others[:, STEPS])) < _ALIKE))
+    return np.asarray(same & (abs(np.log(points[:, None, STEPS] / others[:, STEPS])) < within))
 
 
 def _choice_of(recipe: Recipe, ground: Ground) -> Choice:

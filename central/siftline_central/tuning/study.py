@@ -42,7 +42,9 @@ _MOST_EARLIER = 40
 _MOST_FAILURES = 8  # with no trial done; then the fault is not in the choices
 _MOST_RUNS = 3  # of one choice
 _REPEATING = 0.15  # the last part of the trials, or of the budget
-_COST_POWER = 0.5
+_COST_POWER = 0.25
+_DISTINCT = 0.15  # in the logarithm of the steps, for two of the top with the same network
+_STRIDE, _STRIDING = 0.6, 15  # likewise for a new trial, at first; and the trials until it is 0
 _THINKING_S = 0.03  # what a trial costs besides its training
 _HOPE = 2.0  # in spreads
 _PATIENCE, _LEAST_LIMIT_S = 5, 30.0
@@ -67,7 +69,7 @@ class _Standing:
     @property
     def top(self) -> list[int]:
         """The best that differ enough to give the operator a choice, if there are such."""
-        same, rows = alike(self.points, self.points), list[int]()
+        same, rows = alike(self.points, self.points, _DISTINCT), list[int]()
         for row in self.ranking:
             if not same[row, rows].any():
                 rows.append(row)
@@ -218,7 +220,11 @@ class Study:
             space.serving(rng, _POINTS // 4),
         ]
         asked = {space.point(choice)[:STEPS].tobytes() for choice in runs}
-        return np.asarray(points[[point[:STEPS].tobytes() not in asked for point in points]])
+        points = points[[point[:STEPS].tobytes() not in asked for point in points]]
+        # Early on, a small step from a trial teaches less than its noise, and the search creeps.
+        stride = _STRIDE * (1 - runs.total() / _STRIDING)
+        close = alike(points, np.array([*map(space.point, runs)]), stride).any(axis=1)
+        return np.asarray(points if close.all() else points[~close])
 
     def _promise(self, standing: _Standing, merit: Belief, pace: Belief) -> Array:
         """3×M. Score is taken to be normal, with the spread that it has on its better side."""

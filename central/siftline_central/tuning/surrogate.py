@@ -34,23 +34,25 @@ from siftline_common.schema import Array
 
 # For each feature: how far it must change to matter, to merit and to pace.
 _LENGTHS = {
-    "steps": (2.0, 4.0),
-    "size": (4.0, 8.0),
-    "depth": (1.0, 2.0),
-    "width": (2.5, 2.0),
-    "keep": (1.2, 2.0),
-    "conv": (1.0, 1.0),
-    "dense": (1.0, 1.0),
-    "rnn": (1.5, 2.0),
-    "lstm": (3.0, 2.0),
-    "pooled": (2.0, 1.5),
-    "max": (4.0, 3.0),
-    "warm": (0.7, 20.0),
-    "earlier": (3.0, 4.0),
+    "steps": (2.6, 6.0),
+    "size": (24.0, 48.0),
+    "depth": (1.3, 3.0),
+    "width": (3.2, 3.0),
+    "keep": (1.6, 3.0),
+    "conv": (1.3, 1.5),
+    "dense": (1.3, 1.5),
+    "rnn": (2.0, 3.0),
+    "lstm": (3.9, 3.0),
+    "pooled": (2.6, 2.2),
+    "max": (5.2, 4.5),
+    "warm": (0.9, 30.0),
+    "earlier": (3.9, 6.0),
 }
 _MERIT_LENGTHS, _PACE_LENGTHS = np.array(list(_LENGTHS.values())).T
 _EARLIER_DOUBT = 0.1
 _PROJECTED_DOUBT = 0.08
+_POOR_DOUBT = 0.07  # of a trial's shortfall in merit; poor trainings vary more
+_BEST = 0.9  # a quantile
 _LEAST_S = 1e-3
 _FEWEST_GLIMPSES = 3
 
@@ -60,8 +62,8 @@ class Surrogate:
         self._space, self._overhead_s = space, ground.overhead_s
         self._floor = max(0.005, 1 / len(ground.check))
         self._chance = float(self.merit(np.array(1 / len(ground.schema.classes))))
-        self._merits = Process(_MERIT_LENGTHS, spread=0.3, noise=0.06, slopes=0.4)
-        self._paces = Process(_PACE_LENGTHS, spread=0.3, noise=0.08, slopes=0.7)
+        self._merits = Process(_MERIT_LENGTHS, spread=0.5, noise=0.06, slopes=0.4)
+        self._paces = Process(_PACE_LENGTHS, spread=0.5, noise=0.04, slopes=0.7)
         self._height = 1.0
         self._gains = np.empty(0)
 
@@ -107,7 +109,9 @@ class Surrogate:
         rows = np.isfinite(merits)
         points, features, merits, doubts = points[rows], features[rows], merits[rows], doubts[rows]
         shape = self._shape(points)
-        self._height = max(0.2, float(shape @ (merits - self._chance) / (shape @ shape)))
+        # By the best networks: poor ones would hide what more steps can still give a good one.
+        self._height = max(0.2, float(np.quantile((merits - self._chance) / shape, _BEST)))
+        doubts = doubts + _POOR_DOUBT * (merits.max() - merits)
         values = merits - self._height * shape
         self._merits.fit(features, values, doubts, refit=refit)
         if len(pending):
