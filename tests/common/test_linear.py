@@ -68,7 +68,7 @@ def test_the_base_learner_follows_its_rule(rule, classes, form):
     x, y = np.tile(x, (30, 1)), np.tile(y, 30)
     y[1700] = (y[1700] + 1) % classes
     past, w = by_definition(x, y, rule)
-    assert max(survived for _, survived, _ in past) > 70  # so blocks were skimmed too
+    assert max(survived for _, survived, _ in past) > 170  # so blocks were skimmed too
     model = OnlineClassifier(rule, average="none").fit(form(x), y)
     assert served(model) == pytest.approx(w, abs=1e-4)
     scores = x @ w[:, :-1].T + w[:, -1]
@@ -197,6 +197,7 @@ def test_a_million_features_cost_only_what_rows_touch(tmp_path):
         (lambda m: m.partial_fit([[1, 2]], [None]), "none missing"),
         (lambda m: m.partial_fit([[1, 2]], ["0"]), "all text or all numbers"),
         (lambda m: m.fit(sparse.csr_array((40, 10**6)), range(40)), "over the limit"),
+        (lambda m: OnlineClassifier(C=1e3).fit([[1e-3]] * 40, [0, 1] * 20), "diverged"),
         (lambda m: OnlineClassifier().predict([[1, 2]]), "learnt nothing yet"),
         (lambda m: OnlineClassifier(halflife=3), "did you mean 'half_life'"),
         (lambda m: OnlineClassifier(average="moving", half_life=3), "go with"),

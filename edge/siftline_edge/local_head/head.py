@@ -14,6 +14,7 @@ _MOST_FEATURES = 1024
 _WILD = 1e9
 _QUIET = 0.3  # of the mean variance, added to each feature's so that noise is not blown up
 _LENGTH = 4.0
+_SAY = 2.0  # the length of the release's own answer in a row, which makes a swap quick to learn
 _PRIOR, _LEAST_CHANCE = 0.1, 1e-3  # a sure release is most of a margin, which labels can outweigh
 _UNUSED = -1e3
 _SHARPNESS = 4.0  # a margin of 1 between two classes reads as 98%
@@ -55,7 +56,7 @@ class Lens:
         chances[:, :known] = readings[:, :known]
         priors = _PRIOR * np.log(chances + _LEAST_CHANCE)
         priors[:, len(self.classes) :] = _UNUSED
-        return DenseRows(rows), priors
+        return DenseRows(np.hstack([_SAY * readings[:, :known], rows])), priors
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ from siftline_edge.state import Counters
 from siftline_edge.window import Waiting
 
 log = logging.getLogger(__name__)
-_SETTINGS = LinearSettings(C=0.03, size=8, half_life=32)
+_SETTINGS = LinearSettings(C=0.005, size=16, half_life=64)
 _REHEARSALS = 6  # remembered labels that are learnt again with each new one
 _PAGE = 16
 _MOST_LABELS = 256  # of one batch; the latest count
@@ -60,7 +60,7 @@ class Tutor:
             self._learner = saving.decode(saved)[0]
         except InputError:  # there are none yet, or they are damaged
             columns = len(classes) + SPARE_CLASSES
-            self._learner = Learner("pac", _SETTINGS, len(known) - len(classes), columns, 0)
+            self._learner = Learner("pac", _SETTINGS, len(known), columns, 0)
             self._saved_at = 0
         self._head: Head | None = None
         if record.labels:

@@ -50,7 +50,7 @@ class Average:
             if start is not None:
                 self.snapshots.append(Snapshot(keys.item(start), log_weights.item(start)))
             if self.snapshots and updates[start:stop]:
-                _, positions, old = zip(*updates[start:stop], strict=True)
+                _, positions, old = zip(*updates[start:stop][::-1], strict=True)
                 self.snapshots[-1].note(np.concatenate(positions), np.concatenate(old))
         if admitted:
             self._served = None

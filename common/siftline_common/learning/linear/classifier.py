@@ -47,7 +47,7 @@ class OnlineClassifier:
         if new := named.difference(self._positions):
             self._add_classes(new, rows.features)
         if labels:
-            self._fitted.learn(rows, np.array([self._positions[label] for label in labels]))
+            self._fitted.learn(rows, np.fromiter(map(self._positions.get, labels), int))
         return self
 
     def fit(self, X: Any, y: Any) -> Self:

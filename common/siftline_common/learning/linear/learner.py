@@ -23,12 +23,13 @@ from siftline_common.schema import Array
 
 MAX_WEIGHTS = 2**25
 _PASSIVE_LOSS = 1e-4
-_STRETCH, _SKIMMED = 32, 1024  # rows that are taken one by one, and the most in a block
+_STRETCH = 128  # rows that are taken one by one
+_CALM, _SKIMMED = 32, 1024  # passive rows after which a block is scored at once, and its most
 _MOST_UPDATES = 1024  # that wait for the average
 _UP_AND_DOWN = np.array([1, -1], np.float32)
 
-# For each row: its number in the stream, its features and values, its class, and PAC's τ / loss.
-Stretch = Iterable[tuple[int, tuple[Array, Array], int, float]]
+# For each row: its number, its features and values, its class or y, and τ / loss or η.
+Stretch = Iterable[tuple[int, tuple[Array, Array], Any, float]]
 
 
 class Learner:
@@ -71,16 +72,19 @@ class Learner:
         self.theta = widened(self.theta) if self.rule == "fsol" else self.weights
         self.average = Average(self.settings, self.average.rng, self.rows_seen - 1)
 
+    @np.errstate(over="ignore", invalid="ignore")
     def learn(self, rows: Rows, targets: Array, priors: Array | None = None) -> None:
         """`priors`, for over two classes, are another model's scores. It learns to correct them."""
         binary, first, i = self.weights.shape[1] == 1, self.rows_seen, 0
-        rates = (1 / ((1 if binary else 2) * rows.squares() + 0.5 / self.settings.C)).tolist()
-        labels, updates = targets.tolist(), list[Update]()
+        rates = [self.settings.eta] * rows.count
+        if self.rule == "pac":
+            rates = (1 / ((1 if binary else 2) * rows.squares() + 0.5 / self.settings.C)).tolist()
+        labels, updates = (2.0 * targets - 1 if binary else targets).tolist(), list[Update]()
         while i < rows.count:
             calm = first + i - (updates[-1][0] if updates else self.average.last_update)
-            if calm > _STRETCH and i + _STRETCH < rows.count:
+            if skims := calm > _CALM and i + _CALM < rows.count:
                 i = self._skim(rows, targets, priors, i, min(rows.count, i + min(calm, _SKIMMED)))
-            span = slice(i, i := min(rows.count, i + _STRETCH))
+            span = slice(i, i := min(rows.count, i + (1 if skims else _STRETCH)))
             stretch = zip(count(first + span.start), rows.each(span), labels[span], rates[span])
             if binary:
                 self._learn_two(stretch, updates)
@@ -90,17 +94,20 @@ class Learner:
                 self.average.take(updates)
                 updates.clear()
         self.rows_seen += rows.count
+        if not np.isfinite(self.weights[-1]).all():  # τ leaves the intercept out, so it overshoots
+            raise InputError("the learner diverged on very short rows; lower C, or scale them up")
 
     def _learn_two(self, stretch: Stretch, updates: list[Update]) -> None:
-        weights, update = self.weights.ravel(), self._pac if self.rule == "pac" else self._fsol
-        for time, (places, values), label, rate in stretch:
-            old, sign = weights[places], 2 * label - 1
-            if (loss := 1 - sign * float(old.dot(values))) > _PASSIVE_LOSS:
+        weights, pac, step = self.weights.ravel(), self.rule == "pac", self._step
+        for time, (places, values), sign, rate in stretch:
+            old = weights[places]
+            if (loss := 1.0 - sign * float(old.dot(values))) > _PASSIVE_LOSS:
                 updates.append((time, places, old))
-                weights[places] = update(places, old, values, sign, loss * rate)
+                step[()] = sign * (loss * rate if pac else rate)
+                weights[places] = old + values * step if pac else self._fsol(places, values * step)
 
     def _learn_many(self, stretch: Stretch, priors: Iterable[Any], updates: list[Update]) -> None:
-        weights, update = self.weights.ravel(), self._pac if self.rule == "pac" else self._fsol
+        weights, pac = self.weights.ravel(), self.rule == "pac"
         for (time, (places, values), label, rate), prior in zip(stretch, priors, strict=False):
             scores = values.dot(self.weights.take(places, 0)) + prior
             own, scores[label] = scores.item(label), -np.inf
@@ -108,18 +115,14 @@ class Learner:
             if (loss := 1 - own + scores.item(rival)) > _PASSIVE_LOSS:
                 positions = np.add.outer(places * len(scores), (label, rival)).ravel()
                 updates.append((time, positions, old := weights[positions]))
-                direction = np.multiply.outer(values, _UP_AND_DOWN).ravel()
-                weights[positions] = update(positions, old, direction, 1, loss * rate)
+                steps = _UP_AND_DOWN * (loss * rate if pac else rate)
+                change = np.multiply.outer(values, steps).ravel()
+                weights[positions] = old + change if pac else self._fsol(positions, change)
 
-    def _pac(self, positions: Array, old: Array, values: Array, sign: int, tau: float) -> Array:
-        self._step[()] = sign * tau
-        new: Array = values * self._step
-        new += old
-        return new
-
-    def _fsol(self, positions: Array, old: Array, values: Array, sign: int, tau: float) -> Array:
+    def _fsol(self, positions: Array, change: Array) -> Array:
+        """Move θ, and return the weights that it gives."""
         thetas, eta = self.theta.ravel(), self.settings.eta
-        thetas[positions] = new = thetas[positions] + values * (sign * eta)
+        thetas[positions] = new = thetas[positions] + change
         shrunk, limit = new[: -min(2, self.theta.shape[1])], eta * self.settings.l1  # no intercept
         shrunk -= np.minimum(np.maximum(shrunk, -limit), limit)
         return np.asarray(new)

@@ -51,10 +51,9 @@ class SparseRows:
         data, indices, indptr, _ = canonical(matrix)
         self._starts = indptr + np.arange(self.count + 1)
         self._bounds: list[int] = self._starts.tolist()
-        given = np.ones(self._bounds[-1], bool)
-        given[self._starts[1:] - 1] = False
-        self._places = np.full(len(given), self.features)
-        self._values = np.ones(len(given), np.float32)
+        given, lasts = np.ones(self._bounds[-1], bool), self._starts[1:] - 1
+        self._places, self._values = np.empty(len(given), np.intp), np.empty(len(given), np.float32)
+        given[lasts], self._places[lasts], self._values[lasts] = False, self.features, 1
         self._places[given], self._values[given] = indices, _checked(data)
 
     def each(self, span: slice) -> Iterator[tuple[Array, Array]]:

@@ -16,13 +16,16 @@ _NOTE_VALUES = 32  # what the Python objects of one note weigh, in values
 
 
 class Snapshot:
-    """`notes` are pairs of flat positions and their old values, in order of time."""
+    """`notes` are pairs of flat positions and their old values, in order of time.
+
+    Within a note the latest come first, since of repeated assignments numpy keeps the last.
+    """
 
     def __init__(self, key: float, log_weight: float) -> None:
         self.key = key
         self.log_weight = log_weight
         self.notes: list[tuple[Array, Array]] = []
-        self._room, self._compacted = _SLACK, True
+        self._room, self._compacted, self._was_read = _SLACK, True, False
 
     def note(self, positions: Array, old: Array) -> None:
         self.notes.append((positions, old))
@@ -36,20 +39,32 @@ class Snapshot:
         for positions, old in later.notes:
             self.note(positions, old)
 
+    def read(self) -> tuple[Array, Array]:
+        """All notes as one. Compacting them first pays only if they are read again."""
+        if self._was_read:
+            return self.compact()
+        self._was_read = True
+        return self._joined()
+
+    def _joined(self) -> tuple[Array, Array]:
+        if len(self.notes) == 1:
+            return self.notes[0]
+        positions, old = (np.concatenate(part) for part in zip(*self.notes[::-1], strict=True))
+        return positions, old
+
     def compact(self) -> tuple[Array, Array]:
         """Leave one note, with the earliest value at each position, and return it."""
         if not self._compacted:
-            positions, old = (np.concatenate(part) for part in zip(*self.notes, strict=True))
+            positions, old = self._joined()
             # This needs no sort. Untouched pages of `earliest` are never allocated.
             earliest = np.empty(positions.max() + 1, np.int32)
             order = np.arange(len(positions), dtype=np.int32)
-            earliest[positions[::-1]] = order[::-1]
+            earliest[positions] = order
             first = np.flatnonzero(earliest.take(positions) == order)
             self.notes = [(positions.take(first).astype(np.int32), old.take(first))]
             self._compacted = True
-        note = self.notes[0] if self.notes else (np.zeros(0, np.int32), np.zeros(0, np.float32))
-        self._room = _SLACK + len(note[0])
-        return note
+            self._room = _SLACK + len(first)
+        return self.notes[0]
 
 
 def blend(
@@ -65,9 +80,9 @@ def blend(
     reached = np.cumsum(shares)
     total, covered = np.zeros(present.size, np.float32), np.zeros(present.size, np.float32)
     for snapshot, share in zip(snapshots, (reached[:-1] / reached[-1]).tolist(), strict=True):
-        positions, old = snapshot.compact()
-        positions = positions.astype(np.intp)
-        np.add.at(total, positions, of(old) * (share - covered.take(positions)))
+        positions, old = snapshot.read()
+        positions = positions.astype(np.intp, copy=False)
+        total[positions] += of(old) * (share - covered[positions])
         covered[positions] = share
     total += of(present.ravel()) * (1 - covered)
     return total.reshape(present.shape)
