@@ -8,10 +8,16 @@ from siftline_central.config import ProjectSettings
 from siftline_central.sample_export import export_samples
 from siftline_central.training.learners import learner_for
 from siftline_central.training.patches import make_patch
+from siftline_central.tuning import worker
+from siftline_central.tuning.settings import TuningSettings
+from siftline_central.tuning.space import Space
+from siftline_central.tuning.trials import Ground, Order, run_trial
 from siftline_common.config import load_settings
 from siftline_common.errors import InputError
 from siftline_common.learning.course import Course
 from siftline_common.learning.model_settings import ModelSettings
+from siftline_common.learning.settings import Recipe
+from siftline_common.metric import Metric
 from siftline_common.release.manifest import Conduct
 from siftline_common.release.runtime import Model
 from siftline_common.release.scoring import score
@@ -91,6 +97,22 @@ def test_on_a_table(rule):
     second = learn(data.take([0, 1]), classes, first.weights(), model__name=rule, training__steps=1)
     assert second.warm
     assert second.network.head.weight[1].argmax() == 0
+
+
+def test_the_tuner_can_try_it_on_sparse_rows(tmp_path):
+    data, recipe = mails(300), Recipe(ModelSettings("pac"))
+    rows = Course.whole(data.inputs, positions(data.labels, THREE)).first
+    pool, check = rows.take(np.arange(200)), rows.take(np.arange(200, 300))
+    schema = Schema(data.layout, THREE[:2])
+    ground = Ground(schema, pool, 200, check, np.ones(100), Metric("accuracy"))
+    worker.hand_over(tmp_path, ground, recipe)
+    ground, recipe = worker._take_over(tmp_path)
+    space = Space(ground, recipe, TuningSettings())
+    trial = run_trial(
+        ground, recipe, Order(space.choice(space.sample(np.random.default_rng(0), 1)[0]), seed=0)
+    )
+    assert trial.state == "done"
+    assert trial.accuracy > 0.85
 
 
 def test_models_and_samples_that_do_not_go_together():

@@ -56,7 +56,8 @@ class Space:
             POOLING: [POOLINGS.index(name) for name in poolings] or [0],
         }
         # By family; the last is for the user's own model.
-        self.usual_depths = np.array([*(auto_depth(layout, name) for name in FAMILIES), 0])
+        depths = (auto_depth(layout, name) if model.built_in else 0 for name in FAMILIES)
+        self.usual_depths = np.array([*depths, 0])
         self._serving = self._row(incumbent)[ARCHITECTURE]
 
     def sample(self, rng: np.random.Generator, count: int) -> Array:

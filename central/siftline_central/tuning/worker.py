@@ -14,10 +14,11 @@ from siftline_common.children import Parent
 from siftline_common.learning.course import Synopsis
 from siftline_common.learning.settings import Recipe
 from siftline_common.metric import Metric
-from siftline_common.schema import Schema
+from siftline_common.schema import Schema, Sparse, split_rows, to_bytes
 
 _ARRAYS, _FACTS = "ground.npz", "ground.msgpack"
 _PARTS = ("inputs", "targets", "keys")
+_INPUTS = ("pool_inputs", "check_inputs")
 
 
 class _Facts(msgspec.Struct):
@@ -37,6 +38,8 @@ def hand_over(folder: Path, ground: Ground, recipe: Recipe) -> None:
         for name, synopsis in (("pool", ground.pool), ("check", ground.check))
         for part in _PARTS
     }
+    if isinstance(ground.schema.layout, Sparse):  # numpy would pickle an array of rows
+        arrays |= {key: np.frombuffer(to_bytes(arrays[key]), np.uint8) for key in _INPUTS}
     np.savez(folder / _ARRAYS, check_weights=ground.check_weights, **arrays)
     facts = _Facts(
         recipe,
@@ -52,7 +55,10 @@ def hand_over(folder: Path, ground: Ground, recipe: Recipe) -> None:
 
 def _take_over(folder: Path) -> tuple[Ground, Recipe]:
     facts = msgspec.msgpack.decode((folder / _FACTS).read_bytes(), type=_Facts)
-    with np.load(folder / _ARRAYS, allow_pickle=False) as arrays:
+    with np.load(folder / _ARRAYS, allow_pickle=False) as file:
+        arrays = dict(file)
+        if isinstance(facts.schema.layout, Sparse):
+            arrays |= {key: split_rows(arrays[key].tobytes()) for key in _INPUTS}
         pool, check = (
             Synopsis(*(arrays[f"{name}_{part}"] for part in _PARTS)) for name in ("pool", "check")
         )
