@@ -42,7 +42,7 @@ def head_figures(folder: Path, *, quick: bool) -> dict:
         seeds = [list(_run(folder, name, seed, quick)) for seed in range(1 if quick else 3)]
         for kind, (before, changed, after, cost) in zip(CHANGES, np.mean(seeds, 0), strict=True):
             case, share = f"{name}, {kind}", "too little lost"
-            costs[case] = 100 * cost
+            costs[case] = round(100 * cost, 6)
             if before - changed >= LEAST_LOSS:
                 shares[case] = (after - changed) / (before - changed)
                 share = f"{shares[case]:.1%}"
