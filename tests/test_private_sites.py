@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from siftline_central.status import read_status
+from siftline_central.status import print_status, read_status
 from siftline_central.store.commands import Retrain
 from siftline_common.protocol.messages import CheckIn, Fetch, Piece
 from siftline_common.protocol.parcels import Change, Update, decode_parcel, encode_parcel
@@ -202,6 +202,19 @@ def test_an_absent_site_is_waited_for_once_and_its_late_update_still_counts(rig)
     rig.retrain()
     assert rig.store.history.current().merged.sites == (1, 2)
     assert "top" in present.core.model.schema.classes
+
+
+@needs_flower
+def test_a_site_that_answers_a_call_from_before_its_time_is_not_late(rig, capsys):
+    rig = rig(sites=2, private=["site-2"], **QUICK)
+    rig.retrain()
+    rig.wait(3600)
+    restart_with(rig, private=True)
+    rig.wait(600)
+    print_status(central_status(rig))
+    printed = capsys.readouterr().out
+    assert "site-1: it gave no update" in printed
+    assert "in time" not in printed
 
 
 @needs_flower

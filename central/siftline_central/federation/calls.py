@@ -70,7 +70,7 @@ class Calls:
             site.updates += 1
             self._store.updates.put(site.number, update)
         if answered == self._number:
-            site.late = now > self._closes_at
+            site.late = site.late and now > self._closes_at
             self._awaited.discard(site.number)
 
     def poll(self, now: float) -> TrainJob | None:

@@ -67,8 +67,9 @@ def aggregate(
 
     def reply(message: Any) -> Any:
         node = message.metadata.dst_node_id
-        # The noise hides one update only if none weighs more than the others.
-        metrics = MetricRecord({"num-examples": 1.0 if settings.noise else float(weights[node])})
+        metrics = MetricRecord(
+            {"num-examples": float(weights[node]) if settings.is_weighted else 1.0}
+        )
         content = RecordDict({"arrays": record(results[node]), "metrics": metrics})
         return Message(content, reply_to=message)
 

@@ -16,7 +16,12 @@ import torch
 
 from siftline_central.federation.flower import Moments, aggregate
 from siftline_central.federation.orphans import restoring_change
-from siftline_central.federation.shares import read_shares, weights_of, with_new_classes
+from siftline_central.federation.shares import (
+    read_shares,
+    row_emphasis,
+    weights_of,
+    with_new_classes,
+)
 from siftline_central.jobs import TrainJob
 from siftline_central.store.database import Store
 from siftline_central.store.records import Merged, Release
@@ -83,7 +88,8 @@ class Merge:
         held = np.array([share.by_class(share.update.samples, classes) for share in self._shares])
         wrong = np.array([share.by_class(share.update.wrong, classes) for share in self._shares])
         present = np.array([share.site in theirs for share in self._shares])
-        weights = weights_of(np.vstack([standing_for, held]))[np.r_[True, present]]
+        counts, heard = np.vstack([standing_for, held]), np.r_[True, present]
+        weights = weights_of(counts)[heard]
         private = (stored < _FEW) & held.any(axis=0)
         orphans = (stored == 0) & private & ~held[present].any(axis=0)
 
@@ -91,6 +97,8 @@ class Merge:
         if len(samples) > (most := MOST_VALUES // features):
             samples = samples.take(np.sort(self._rng.choice(len(samples), most, replace=False)))
         own = self._own_changes(copy.deepcopy(network), samples, orphans)
+        if self._gathered.settings.is_weighted:
+            _emphasise([own, *theirs.values()], row_emphasis(counts, private)[heard])
         changes = {name: change * weights[0] for name, change in own.items()}
         if theirs:
             joined = self._joined([own, *theirs.values()], weights)
@@ -103,7 +111,7 @@ class Merge:
         self.merged = Merged(
             sites=tuple(theirs),
             private_classes=tuple(np.flatnonzero(private).tolist()),
-            allowance=min(_MOST_ALLOWANCE, mistakes / float(standing_for.sum() + held.sum()) / 2),
+            allowance=min(_MOST_ALLOWANCE, mistakes / float(counts.sum()) / 2),
             private_error=missed,
             unfinished=missed > _LEARNT and (missed < _PROGRESS * earlier or earlier <= _LEARNT),
             ignored=ignored,
@@ -180,6 +188,11 @@ def _apply(
         tensor.add_(torch.from_numpy(changes[name]))
     if before:
         last.add(restoring_change(before, _outputs(network, inputs), orphans))
+
+
+def _emphasise(changes: list[Tensors], emphasis: Array) -> None:
+    for each, factors in zip(changes, emphasis.astype(np.float32), strict=True):
+        each |= {name: (each[name].T * factors).T for name in HEAD if name in each}
 
 
 def _typical(changes: list[Array]) -> float:

@@ -58,5 +58,10 @@ class FederationSettings(msgspec.Struct, frozen=True):
             raise InputError('clip and noise go with the strategies "fedavg" and "fedprox"')
 
     @property
+    def is_weighted(self) -> bool:
+        """Noise hides an update only if none weighs more than the others."""
+        return not (self.noise or self.strategy == "median")
+
+    @property
     def wait_s(self) -> float:
         return parse_duration(self.wait)

@@ -19,6 +19,7 @@ _MOST_LAG = 3  # releases; each halves an update
 REMEMBERED = 20  # releases, for which a silent site keeps its weight
 _MOST_SAMPLES = 50_000  # that a site is believed
 _LARGEST_CHANGE = 1000.0
+_HOLDERS_SAY = 0.4  # more, and a site that has nothing else claims other classes' samples too
 
 
 @dataclass(frozen=True)
@@ -88,3 +89,16 @@ def weights_of(counts: Array) -> Array:
     counts = counts[:, counts.any(axis=0)]
     by_class = (counts / counts.sum(axis=0)).mean(axis=1)
     return np.asarray((counts.sum(axis=1) / counts.sum() + by_class) / 2)
+
+
+def row_emphasis(counts: Array, private: Array) -> Array:
+    """Participants × classes: factors for the last layer's rows, which leave the mean weight at 1.
+
+    Everyone else only pushes a `private` class down, so its holders get more say in its row.
+
+    >>> row_emphasis(np.array([[50.0, 0.0], [0.0, 50.0]]), np.array([False, True])).tolist()
+    [[1.0, 0.6], [1.0, 1.4]]
+    """
+    parts = counts / np.maximum(counts.sum(axis=0), 1e-9)
+    emphasis = 1 - _HOLDERS_SAY + _HOLDERS_SAY * parts / weights_of(counts)[:, None]
+    return np.where(private, emphasis, 1)

@@ -62,7 +62,7 @@ def _train(database: sqlite3.Connection, job: LocalJob, load: ModelLoader) -> Lo
         np.bincount(each, minlength=len(classes)).tolist() for each in (samples.targets, wrong)
     )
     update = Update(call.number, model.number, "", list(classes[len(known) :]), *counts)
-    room_bytes = job.size_bytes - len(encode_parcel(update))
+    room_bytes = max(job.size_bytes - len(encode_parcel(update)), job.size_bytes // 2)
     packed = pack_changes(changes, min(wanted_bytes(changes, call.bits), room_bytes))
     return LocalResult(encode_parcel(replace(update, changes=packed)), trained)
 
