@@ -45,8 +45,10 @@ def _errors(data: Path, name: str, seed: int, trials: int) -> np.ndarray:
         retraining=RetrainingSettings(seed=seed),
         synopsis=recipe.synopsis,
         training=recipe.training,
-        # The default floor, target and fewest steps, so that learning is much of a retrain's time.
-        tuning=TuningSettings(trials=trials, budget="1h", epochs="1..10", **ranges),
+        # The default floor and target, and enough steps that learning is much of a retrain's time.
+        tuning=TuningSettings(
+            trials=trials, budget="1h", epochs="1..10", fewest_steps=100, **ranges
+        ),
     )
     with tempfile.TemporaryDirectory() as folder:
         create_project(Path(folder), samples.take(rows), settings, wall=0)

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from distributed import LocalCluster
 
 from siftline_central.tuning.records import Choice
 from siftline_central.tuning.search import conduct
@@ -75,9 +76,22 @@ class MadeUp:
 def studied(runner=None, *, on=None, start=USUAL, seed=0, done=(), earlier=(), **settings):
     """A study that has run to its end on the runner's clock, and its findings."""
     runner = runner or MadeUp()
-    settings = TuningSettings(**{"trials": 20, "budget": "1h", "target_latency": "20s"} | settings)
+    usual = {"trials": 20, "budget": "1h", "target_latency": "20s", "fewest_steps": 100}
+    settings = TuningSettings(**usual | settings)
     study = Study(on or ground(), start, settings, seed=seed, earlier=earlier)
     for trial in done:
         study.tell(trial)
     findings = conduct(study, runner, lambda: settings.budget_s - runner.spent_s, lambda _: None)
     return study, findings
+
+
+def local_cluster(workers):
+    return LocalCluster(
+        n_workers=workers,
+        threads_per_worker=1,
+        processes=False,
+        protocol="tcp",
+        host="127.0.0.1",
+        dashboard_address=None,
+        scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+    )

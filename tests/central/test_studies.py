@@ -16,7 +16,7 @@ from siftline_central.store.studies import Stage, Study
 from siftline_central.training import study_job
 from siftline_central.tuning.records import Candidate, Choice, Findings, Trial
 from siftline_common.database import own_folder
-from siftline_common.errors import InputError, SiftlineError
+from siftline_common.errors import InputError, ReleaseError, SiftlineError
 from siftline_common.learning.model_settings import ModelSettings
 from siftline_sim import virtual
 from tests.rigs import points
@@ -129,6 +129,19 @@ def test_a_candidate_that_loses_more_than_allowed_is_rejected(project, search, m
     ask(rig, Tune())
     assert rig.serving() == {1}
     assert "tuning.max_loss" in rig.store.studies.latest().outcome
+
+
+def test_a_leader_that_makes_no_release_drops_out_alone(project, search, monkeypatch):
+    def run_job(store, job, run=study_job.run_job):
+        if job.recipe.model.width == SMALL.width:
+            raise ReleaseError("it does not export")
+        return run(store, job)
+
+    rig = project()
+    monkeypatch.setattr(study_job, "run_job", run_job)
+    ask(rig, Tune())
+    assert [each.choice for each in rig.store.studies.latest().findings.top] == [OTHER]
+    assert rig.serving() == {1}
 
 
 def test_a_pinned_release_is_not_replaced(project, search):

@@ -8,7 +8,6 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from distributed import LocalCluster
 
 from siftline_central.brokers.embedded import free_port
 from siftline_central.tuning.cluster import connect
@@ -23,7 +22,7 @@ from siftline_common.metric import Metric
 from tests import unruly_worker
 from tests.recipes import recipe
 from tests.rigs import wait_until
-from tests.tuning_rigs import ground
+from tests.tuning_rigs import ground, local_cluster
 from tests.unruly_worker import BEHAVES, EXITS, HANGS, IS_KILLED
 
 GROUND = ground(pooled=400, checked=100)
@@ -34,18 +33,6 @@ SMALL = {"epochs": "1..8", "depth": "1..2", "fewest_steps": 1, "budget": "1h", "
 @pytest.fixture(autouse=True)
 def _children_find_the_tests(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
-
-
-def local_cluster(workers):
-    return LocalCluster(
-        n_workers=workers,
-        threads_per_worker=1,
-        processes=False,
-        protocol="tcp",
-        host="127.0.0.1",
-        dashboard_address=None,
-        scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
-    )
 
 
 @pytest.fixture(params=["here", "cluster"])

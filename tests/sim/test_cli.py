@@ -5,13 +5,13 @@ from contextlib import closing
 import numpy as np
 import onnxruntime
 import pytest
-from distributed import LocalCluster
 
 from siftline_common.learning.networks import Network
 from siftline_common.schema import Images, Schema
 from tests.recipes import recipe
 from tests.relay import Relay
 from tests.rigs import QUICK, command, needs_flower, write_bars
+from tests.tuning_rigs import local_cluster
 
 
 @pytest.fixture
@@ -86,13 +86,7 @@ def test_compare_gives_the_same_results_on_a_cluster(bars, tmp_path):
         with (out / "results.csv").open() as file:
             return [row | {"train_seconds": None} for row in csv.DictReader(file)]
 
-    with LocalCluster(
-        n_workers=1,
-        threads_per_worker=2,
-        host="127.0.0.1",
-        scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
-        dashboard_address=None,
-    ) as cluster:
+    with local_cluster(1) as cluster:
         spread = compare(tmp_path / "spread", "--cluster", cluster.scheduler_address)
         assert cluster.scheduler.n_tasks >= 2
     assert spread == compare(tmp_path / "here")

@@ -58,6 +58,7 @@ class Source:
         self._classes: tuple[str, ...] = ()
         self._change: Verdict | None = None
         self._drawn = 0
+        self._site_weights = [(samples.from_site(site), w) for site, w in job.site_weights]
         self.last_position = samples.last_position()
         self.listed = self._list()
 
@@ -112,8 +113,8 @@ class Source:
         for name, weight in self._job.recipe.synopsis.named_weights.items():
             if name in self._classes:
                 weights[targets == self._classes.index(name)] *= weight
-        for site, weight in self._job.site_weights:
-            weights[np.isin(listed.positions, self._samples.from_site(site))] *= weight
+        for sent, weight in self._site_weights:
+            weights[np.isin(listed.positions, sent)] *= weight
         rows = self._draw(Arrivals(listed.positions, targets, weights), size, self._rng)
         keys = listed.positions[rows]
         return Synopsis(self._samples.inputs(keys), targets[rows], keys)

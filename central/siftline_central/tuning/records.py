@@ -65,7 +65,7 @@ class Choice(Struct, frozen=True):
         >>> Choice(2000, 3, "conv", 4, 16, "max").describe()
         '4 convolution layers of width 16 with max pooling; 3 epochs of 2,000 samples'
         """
-        network = "the project's own model"
+        network = "the project's model"
         if self.family:
             layers = _counted(self.depth, f"{_LAYERS[self.family]} layer")
             network = f"{layers} of width {self.width}" if self.depth else "a linear model"

@@ -68,7 +68,7 @@ class TuningSettings(Struct, frozen=True, forbid_unknown_fields=True):
             "date needs none, but the retrain after the next drift will.",
             ge=1,
         ),
-    ] = 100
+    ] = 450
     depth: Annotated[str, about("The numbers of layers to search.")] = "1..8"
     width: Annotated[str, about("The widths to search.")] = "4..64"
     families: Annotated[
