@@ -19,7 +19,8 @@ _MOST_LAG = 3  # releases; each halves an update
 REMEMBERED = 20  # releases, for which a silent site keeps its weight
 _MOST_SAMPLES = 50_000  # that a site is believed
 _LARGEST_CHANGE = 1000.0
-_HOLDERS_SAY = 0.4  # more, and a site that has nothing else claims other classes' samples too
+# A site that has no shared classes claims their samples too, so it gets less.
+_HOLDERS_SAY = 0.15, 0.4
 
 
 @dataclass(frozen=True)
@@ -97,8 +98,10 @@ def row_emphasis(counts: Array, private: Array) -> Array:
     Everyone else only pushes a `private` class down, so its holders get more say in its row.
 
     >>> row_emphasis(np.array([[50.0, 0.0], [0.0, 50.0]]), np.array([False, True])).tolist()
-    [[1.0, 0.6], [1.0, 1.4]]
+    [[1.0, 0.85], [1.0, 1.15]]
     """
     parts = counts / np.maximum(counts.sum(axis=0), 1e-9)
-    emphasis = 1 - _HOLDERS_SAY + _HOLDERS_SAY * parts / weights_of(counts)[:, None]
+    shared = counts[:, ~private].sum(axis=1) / counts.sum(axis=1).clip(1e-9)
+    say = np.interp(shared, (0, 0.5), _HOLDERS_SAY) @ parts
+    emphasis = 1 - say + say * parts / weights_of(counts)[:, None]
     return np.where(private, emphasis, 1)
