@@ -157,7 +157,9 @@ def curves(bench: Bench) -> Figures:
     }
     points["all"] = [point(selector="all")]
     figure = against_bytes([Curve(*item) for item in points.items()], "Bytes sent up")
-    plotly.io.write_html(figure, bench.out / "curves.html", validate=False)
+    plotly.io.write_html(
+        figure, bench.out / "curves.html", {"displayModeBar": False}, validate=False
+    )
 
     # What uniform sampling needs, with the same codecs, for the accuracy that auto has at 80 kB.
     spent, reached = points["auto"][CURVE_BUDGETS.index("80kB")]
