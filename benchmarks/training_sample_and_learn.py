@@ -22,8 +22,8 @@ from siftline_common.learning.course import Course, Progress
 from siftline_common.learning.settings import Recipe, SynopsisSettings, TrainingSettings
 from siftline_common.schema import Array
 
-ROWS, QUICK_ROWS, FEW_ROWS, TEST_ROWS = 2_000_000, 100_000, 20_000, 50_000
-SYNOPSIS = 10_000  # as published
+# Rows in the store, alone, in a synopsis (as published), and to test on.
+SIZES, QUICK_SIZES = (2_000_000, 20_000, 10_000, 50_000), (20_000, 4000, 2000, 10_000)
 WITHIN_POINTS = 0.2
 
 
@@ -105,11 +105,11 @@ def _shown(name: str, outcome: Outcome) -> Outcome:
 
 
 def sample_and_learn_figures(*, quick: bool) -> dict[str, float]:
-    count, test_rows = (QUICK_ROWS, TEST_ROWS // 5) if quick else (ROWS, TEST_ROWS)
+    count, few_rows, synopsis, test_rows = QUICK_SIZES if quick else SIZES
     with tempfile.TemporaryDirectory() as folder:
-        small = _Bench(Path(folder, "few.db"), FEW_ROWS, test_rows)
+        small = _Bench(Path(folder, "few.db"), few_rows, test_rows)
         few = [
-            _shown(f"{FEW_ROWS:,} rows alone, steps = {steps}", small.train(FEW_ROWS, steps=steps))
+            _shown(f"{few_rows:,} rows alone, steps = {steps}", small.train(few_rows, steps=steps))
             for steps in ("auto", "converge")
         ]
         bench = _Bench(Path(folder, "all.db"), count, test_rows)
@@ -119,10 +119,10 @@ def sample_and_learn_figures(*, quick: bool) -> dict[str, float]:
         def to_goal(name: str, size: int, **options: Any) -> Outcome:
             return _shown(f"{name}, to {goal:.2f}%", bench.train(size, goal=goal, **options))
 
-        ours = to_goal("Sample-and-Learn", SYNOPSIS)
-        unsifted = to_goal("Sample-and-Learn without sifting", SYNOPSIS, sift=1)
-        fair = to_goal("whole-set epochs checked as often", count, checked_every=SYNOPSIS, sift=1)
-        ended = _shown("Sample-and-Learn, to its own convergence", bench.train(SYNOPSIS))
+        ours = to_goal("Sample-and-Learn", synopsis)
+        unsifted = to_goal("Sample-and-Learn without sifting", synopsis, sift=1)
+        fair = to_goal("whole-set epochs checked as often", count, checked_every=synopsis, sift=1)
+        ended = _shown("Sample-and-Learn, to its own convergence", bench.train(synopsis))
 
     def ratio(peer: Outcome, outcome: Outcome) -> float:
         """0 if either ended short of the goal."""
