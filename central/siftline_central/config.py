@@ -1,13 +1,13 @@
 """The coordinator's settings: siftline.toml."""
 
 import math
-import re
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
+from siftline_central.brokers.settings import BrokerSettings
 from siftline_central.federation.settings import FederationSettings
 from siftline_central.tuning.settings import TuningSettings
 from siftline_common.config import about, check_quantity, suggest
@@ -18,7 +18,6 @@ from siftline_common.learning.settings import Recipe, SynopsisSettings, Training
 from siftline_common.learning.shapes import check_design
 from siftline_common.metric import Metric
 from siftline_common.plugins import relative_to
-from siftline_common.protocol.framing import Broker
 from siftline_common.schema import Layout
 from siftline_common.site_settings import UNLIMITED, SiteSettings
 from siftline_common.units import parse_duration, parse_rate
@@ -30,31 +29,6 @@ POLICIES = ("auto", "cara-t", "cara-ct", "cara-p", "on-drift", PERIODIC, NEVER)
 _LEAST_COST = 5.0  # fewer mistakes than this cannot be told from chance
 
 Settings = TypeVar("Settings", bound="ProjectSettings")
-
-
-class BrokerSettings(msgspec.Struct, frozen=True):
-    url: Annotated[
-        str,
-        about(
-            "mqtt://HOST:PORT or mqtts://HOST:PORT. Left empty, the coordinator runs a broker of "
-            "its own, for this machine only. After a change in this section, invite sites again."
-        ),
-    ] = ""
-    port: Annotated[int, about("The port of the coordinator's own broker.", ge=0, le=65535)] = 0
-    prefix: Annotated[str, about("The first levels of every topic.")] = "sl"
-
-    def __post_init__(self) -> None:
-        if self.url:
-            Broker.from_url(self.url)
-        if not re.fullmatch(r"[\w.:-]+(/[\w.:-]+)*", self.prefix) or len(self.prefix.encode()) > 64:
-            raise InputError(
-                f"prefix {self.prefix!r} must be up to 64 letters, digits and . : _ - in levels "
-                "joined by /"
-            )
-
-    @property
-    def effective_url(self) -> str:
-        return self.url or f"mqtt://127.0.0.1:{self.port}"
 
 
 class ImageSettings(msgspec.Struct, frozen=True):

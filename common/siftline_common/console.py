@@ -21,7 +21,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 PATH = click.Path(path_type=Path)
 _EXTRAS = {
     **dict.fromkeys(["amqtt", "onnx", "safetensors", "scipy", "sklearn", "torch"], "central"),
-    **dict.fromkeys(["jinja2", "plotly"], "sim"),
+    **dict.fromkeys(["fastapi", "jinja2", "plotly"], "central"),
+    **dict.fromkeys(["prometheus_client", "starlette", "uvicorn"], "http"),
+    "av": "video",
+    "watchfiles": "watch",
     **dict.fromkeys(["huggingface_hub", "transformers"], "pretrained"),
     **dict.fromkeys(["dask", "distributed"], "cluster"),
 }

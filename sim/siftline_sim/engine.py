@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from siftline_central import project
+from siftline_central import invites, project
 from siftline_central.store.commands import LabelSamples, Retrain
 from siftline_central.store.database import Store
 from siftline_central.store.sites import Site
@@ -69,12 +69,12 @@ def deploy(scratch: Path, scenario: Scenario, plan: Plan) -> Deployment:
     site_folders = {}
     with project.open_store(folder) as store, store.transaction:
         for number, name in enumerate(plan.names, 1):
-            added = project.new_site(name)
+            added = invites.new_site(name)
             site = Site(number, name, added.address, added.key)
             store.sites.save(site)
             site_folders[name] = scratch / f"site-{number}"
             site_folders[name].mkdir()
-            invite = project.invite_for(site, store.identity, settings)
+            invite = invites.invite_for(site, store.identity, settings)
             with (
                 closing(open_site(site_folders[name], invite, durable=False)) as database,
                 database,

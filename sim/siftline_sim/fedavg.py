@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
-from siftline_central import project
+from siftline_central import invites, project
 from siftline_central.federation.flower import aggregate
 from siftline_central.federation.settings import FederationSettings
 from siftline_central.training.master import Master
@@ -48,7 +48,7 @@ class FedAvgRun:
             first = project.create_project(Path(scratch), plan.initial, settings, wall=0)
             with project.open_store(Path(scratch)) as store:
                 master, name = Master.load(store.history.weights(1)), store.identity.project
-        site = project.new_site("any")
+        site = invites.new_site("any")
         self._channel = coordinator_channel(
             Topics(settings.broker.prefix, name), site.address, site.key
         )

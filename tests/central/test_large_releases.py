@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from siftline_central import project
+from siftline_central import invites, project
 from siftline_central.jobs import plan_job
 from siftline_central.store import history
 from siftline_central.store.commands import Retrain
@@ -68,7 +68,7 @@ def test_the_worker_sends_its_parent_no_backbone_and_the_weights_stay_whole(larg
 def test_a_site_invited_with_the_model_never_fetches_the_backbone(large, tmp_path):
     rig = large()
     rig.retrain()
-    project.invite_site(rig.store.folder, "late", with_model=True).write(tmp_path / "late.invite")
+    invites.invite_site(rig.store.folder, "late", with_model=True).write(tmp_path / "late.invite")
     database = open_site(tmp_path, Invite.read(tmp_path / "late.invite"))
     shelf, offer = Shelf(database), rig.store.history.current().offer
     assert Model(shelf.get(shelf.served()[0])).number == 2
