@@ -1,0 +1,3 @@
+import {live} from "./api.js";
+
+live(async () => {});

@@ -1,0 +1,35 @@
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.web.serving import TOKEN
+
+
+@pytest.fixture(scope="package")
+def browser(chromium):
+    expect.set_options(timeout=60_000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture
+def visit(browser):
+    """`visit(address, "/tuner")` signs in and returns the page, once its first data is shown.
+
+    The test fails if a script does, if the content policy refuses something, or if the page asks
+    for anything from another server.
+    """
+    context, faults = browser.new_context(viewport={"width": 1280, "height": 900}), []
+    context.set_default_timeout(60_000)
+
+    def open_page(address, path="/", token=TOKEN):
+        page = context.new_page()
+        page.on("pageerror", lambda error: faults.append(str(error)))
+        page.on("console", lambda said: "Security Policy" in said.text and faults.append(said.text))
+        page.on("request", lambda sent: sent.url.startswith(address) or faults.append(sent.url))
+        page.goto(f"{address}/login?next={path}#{token}")
+        page.wait_for_selector("body[data-ready]")
+        return page
+
+    yield open_page
+    context.close()
+    assert not faults
