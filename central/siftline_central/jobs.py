@@ -7,7 +7,7 @@ import msgspec
 from siftline_central.config import ProjectSettings
 from siftline_central.federation.settings import FederationSettings
 from siftline_central.store.commands import Outcome
-from siftline_central.store.records import Trained, Tuned
+from siftline_central.store.records import Point, Trained, Tuned
 from siftline_central.store.sites import Span
 from siftline_central.store.studies import Study
 from siftline_central.tuning.records import Findings, Trial
@@ -17,6 +17,8 @@ from siftline_common.learning.settings import Recipe
 from siftline_common.metric import Metric
 from siftline_common.protocol.messages import Call
 from siftline_common.site_settings import UNLIMITED
+
+PROGRESS = "progress"  # the journal's name for the last `Progressed`
 
 
 class Gathered(msgspec.Struct, frozen=True):
@@ -85,13 +87,21 @@ class TrialEnded(msgspec.Struct, frozen=True, tag=True):
     trial: Trial
 
 
+class Progressed(msgspec.Struct, frozen=True, tag=True):
+    """The training of `release`, so far."""
+
+    release: int
+    curve: tuple[Point, ...]
+
+
 class Studied(msgspec.Struct, frozen=True, tag=True):
     findings: Findings
 
 
 Job = TrainJob | TuneJob
 JobResult = Trained | Studied | JobFailed
-JobNews = JobResult | TrialEnded
+Interim = TrialEnded | Progressed
+JobNews = JobResult | Interim
 
 
 def plan_job(

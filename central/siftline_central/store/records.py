@@ -52,7 +52,8 @@ class Evidence(msgspec.Struct, frozen=True):
 
     `fresh` is on the audit samples that came under the former, and `older` on earlier ones and
     those that `init` held out. `by_site` divides the audit samples another way. `taught` is on
-    training samples, and so shows only gross harm.
+    training samples, and so shows only gross harm. `confusion` is of this release alone, on `older`
+    and `fresh`: a true class, an answer, and how often that pair came.
     """
 
     older: Duel
@@ -60,6 +61,17 @@ class Evidence(msgspec.Struct, frozen=True):
     by_site: dict[int, Duel]
     taught: Duel
     canary: Duel
+    confusion: tuple[tuple[int, int, int], ...] = ()
+
+
+class Point(msgspec.Struct, frozen=True, array_like=True):
+    """Of a training. `loss` and `accuracy` are on the batches since the point before."""
+
+    done: float  # from 0 to 1
+    epochs: float
+    seconds: float
+    loss: float | None  # None if it has diverged
+    accuracy: float
 
 
 class Merged(msgspec.Struct, frozen=True):
@@ -93,6 +105,9 @@ class Release(msgspec.Struct, kw_only=True):
     labels_taken: int  # by the store, when it was trained
     train_seconds: float
     learn_seconds: float = 0  # the part of that in the training loop
+    curve: tuple[Point, ...] = ()
+    uplink_bytes: int = 0  # of the fleet, until its training began
+    downlink_bytes: int = 0
     tuned: Tuned | None = None
     score: float | None
     scored_on: int

@@ -2,22 +2,25 @@
 
 import dataclasses
 import functools
+import math
 import time
+from collections.abc import Callable
 
 import numpy as np
 from msgspec.structs import replace
 
 from siftline_central.decisions.fidelity import choose_fidelity, trial_rows
 from siftline_central.federation.merge import Merge
-from siftline_central.jobs import TrainJob
+from siftline_central.jobs import Progressed, TrainJob
 from siftline_central.store.database import Store
-from siftline_central.store.records import Concept, Flips, Release, Trained
+from siftline_central.store.records import Concept, Flips, Point, Release, Trained
 from siftline_central.training.augmentation import flips_help
 from siftline_central.training.evidence import measure
 from siftline_central.training.learners import learner_for
 from siftline_central.training.material import Part, gather
 from siftline_central.training.packages import make_packages
 from siftline_central.training.thresholds import find_offsets
+from siftline_common.learning.course import Progress
 from siftline_common.protocol.messages import Offer
 from siftline_common.release.manifest import Conduct
 from siftline_common.schema import Schema
@@ -25,10 +28,13 @@ from siftline_common.site_settings import LOSSLESS
 from siftline_common.summaries.views import fit_views
 
 _FEW = 30  # samples of a class; with fewer, too few are held out for it to veto flips
+_MOST_POINTS = 100
 
 
-def run_job(store: Store, job: TrainJob) -> Trained:
-    began = time.perf_counter()
+def run_job(
+    store: Store, job: TrainJob, hear: Callable[[Progressed], None] = lambda _: None
+) -> Trained:
+    began, curve, sites = time.perf_counter(), _Curve(job.number, hear), store.sites.all()
     layout, history = store.identity.layout, store.history
     labels_taken = store.samples.labels_taken()
     base = None if job.base is None else history.release(job.base)
@@ -57,6 +63,7 @@ def run_job(store: Store, job: TrainJob) -> Trained:
         schema,
         seed=seed,
         weights=history.weights(base.number) if base else None,
+        watcher=curve.add,
     )
     learn_seconds = time.perf_counter() - learning_began
     merged = merge.merged if merge else None
@@ -89,6 +96,9 @@ def run_job(store: Store, job: TrainJob) -> Trained:
         labels_taken=labels_taken,
         train_seconds=time.perf_counter() - began,
         learn_seconds=learn_seconds,
+        curve=curve.points,
+        uplink_bytes=sum(site.uplink_bytes for site in sites),
+        downlink_bytes=sum(site.downlink_bytes for site in sites),
         tuned=job.tuned,
         score=score,
         scored_on=len(material.measured.targets),
@@ -96,6 +106,21 @@ def run_job(store: Store, job: TrainJob) -> Trained:
         merged=merged,
     )
     return Trained(release, learnt.weights(), files, merge.moments if merge else b"")
+
+
+class _Curve:
+    """A long training keeps every other point whenever it has too many."""
+
+    def __init__(self, release: int, hear: Callable[[Progressed], None]) -> None:
+        self.points: tuple[Point, ...] = ()
+        self._tell = lambda: hear(Progressed(release, self.points))
+        self._tell()  # or the curve of a failed attempt at this release would stand
+
+    def add(self, progress: Progress) -> None:
+        loss = progress.loss if math.isfinite(progress.loss) else None
+        point = Point(progress.done, progress.epochs, progress.seconds, loss, progress.accuracy)
+        self.points = (*self.points[:: 2 if len(self.points) >= _MOST_POINTS else 1], point)
+        self._tell()
 
 
 def _flips(job: TrainJob, base: Release | None, taught: Part, schema: Schema, seed: int) -> Flips:
