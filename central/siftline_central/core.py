@@ -9,15 +9,16 @@ ahead of its store, and the shell must build a new core.
 """
 
 import functools
-import logging
 import math
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+
+import msgspec
 
 from siftline_central.config import ProjectSettings
 from siftline_central.decisions.rollout import Releaser
 from siftline_central.decisions.watch import Watch
-from siftline_central.fleet import Fleet
+from siftline_central.fleet import SITE_SETTINGS, Fleet
 from siftline_central.ingest import take_piece
 from siftline_central.jobs import CancelJob, Job, JobFailed, JobNews, Studied, TrialEnded
 from siftline_central.retraining import Request, Retraining
@@ -27,7 +28,7 @@ from siftline_central.store.database import Store
 from siftline_central.store.records import Trained
 from siftline_central.store.sites import Site
 from siftline_central.studies import Studies
-from siftline_common.errors import InputError, ProtocolError
+from siftline_common.errors import InputError
 from siftline_common.protocol.framing import Topics
 from siftline_common.protocol.messages import CheckIn, Fetch, Piece
 from siftline_common.protocol.parcels import Update
@@ -43,7 +44,6 @@ from siftline_common.transport import (
     Received,
 )
 
-log = logging.getLogger(__name__)
 _RECONNECT_S = 10.0
 
 Event = LinkEvent | JobNews
@@ -77,6 +77,12 @@ class CoordinatorCore:
         self.wake_at = now
         with store.transaction:
             store.history.set_training(None)
+            store.journal.remember(SITE_SETTINGS, msgspec.msgpack.encode(settings.site))
+
+    @property
+    def admitted(self) -> Mapping[str, bytes]:
+        """The keys of the sites that are not revoked, by address. A change gives a new object."""
+        return self._fleet.admitted
 
     def step(self, events: Iterable[Event], now: float, wall: float) -> list[Action]:
         actions: list[Action] = []
@@ -116,19 +122,9 @@ class CoordinatorCore:
                 self._releaser.save(now)
 
     def _receive(self, event: Received, now: float, wall: float) -> None:
-        site = self._fleet.sender_of(event.topic, event.payload)
-        if site is None:
+        if (received := self._fleet.receive(event, now, wall)) is None:
             return
-        try:
-            message = self._fleet.open(site, event.payload)
-        except ProtocolError as error:
-            site.bad_messages += 1
-            if site.bad_messages.bit_count() == 1:  # the 1st, 2nd, 4th…, so a flood fills no log
-                log.warning("ignored on the topic of %r: %s", site.name, error)
-            return
-        if site.heard_at is None:
-            log.info("%r has joined", site.name)
-        site.heard_at = wall
+        site, message = received
         match message:
             case CheckIn():
                 self._fleet.check_in(site, message)
@@ -142,6 +138,7 @@ class CoordinatorCore:
         if isinstance(parcel, Update):
             self._retraining.calls.take(site, parcel, now)
             return
+        site.backlog = parcel.backlog or site.backlog
         self._watch.note_report(site, parcel, now, wall)
         self._releaser.note_duels(site, parcel.duels)
 
@@ -171,7 +168,11 @@ class CoordinatorCore:
     def _change(self, command: Command, now: float, wall: float) -> None:
         match command:
             case commands.AddSite():
-                self._fleet.add(command, now)
+                self._fleet.add(command)
+            case commands.Revoke(name):
+                self._fleet.revoke(name)
+            case commands.SetSite():
+                self._fleet.adjust(command, now)
             case commands.LabelSamples(labels):
                 self._store.samples.label(labels)
             case commands.Rollback(to):

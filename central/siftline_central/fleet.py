@@ -4,18 +4,23 @@ State is reconciled. A site says what it holds, and is answered with what it sho
 is also pushed at once, and a few more times until the site shows that it has heard.
 """
 
+import difflib
 import hashlib
 import heapq
 import logging
 import math
+from collections.abc import Mapping
 
 import msgspec
 
+from siftline_central.admission import Admission
 from siftline_central.config import ProjectSettings
 from siftline_central.decisions.budgets import parts
-from siftline_central.store.commands import AddSite
+from siftline_central.store.commands import AddSite, SetSite
 from siftline_central.store.database import Store
 from siftline_central.store.sites import Site
+from siftline_common.config import changed_settings
+from siftline_common.errors import InputError, ProtocolError
 from siftline_common.protocol.framing import Topics, publish_bytes
 from siftline_common.protocol.messages import (
     Call,
@@ -32,12 +37,13 @@ from siftline_common.protocol.messages import (
 )
 from siftline_common.protocol.sealing import Channel, coordinator_channel, sign
 from siftline_common.site_settings import LOSSLESS, UNLIMITED
-from siftline_common.transport import Publish
+from siftline_common.transport import Publish, Received
 from siftline_common.units import parse_rate
 
 log = logging.getLogger(__name__)
 IN_TOUCH_S = 3 * 3600
 _CALL = "call"  # the journal's name for the last one
+SITE_SETTINGS = "site settings"  # and for those in force, which siftline.toml may be ahead of
 _PUSH_AGAIN_S = (30.0, 120.0, 480.0)
 
 
@@ -48,6 +54,9 @@ class Fleet:
         self._settings = settings
         self._sites: dict[str, Site] = {}  # by uplink topic
         self._numbered: dict[int, Site] = {}
+        self._named: dict[str, Site] = {}
+        self._admissions: dict[int, Admission] = {}
+        self.admitted: Mapping[str, bytes] = {}  # keys by address; replaced whenever it changes
         self._channels: dict[int, Channel[Uplink]] = {}
         self._changed: dict[int, Site] = {}
         self._outgoing: list[Publish] = []
@@ -56,7 +65,8 @@ class Fleet:
         self.call = msgspec.msgpack.decode(saved, type=Call) if saved else None
         for site in store.sites.all():
             self._enrol(site)
-        self.direct(None)
+        self._roster_changed = True
+        self._follow_roster(None)
 
     @property
     def wake_at(self) -> float:
@@ -83,21 +93,60 @@ class Fleet:
         """Its record has changed, and is to be saved."""
         self._changed[site.number] = site
 
-    def add(self, command: AddSite, now: float) -> None:
-        if all(site.name != command.name for site in self._sites.values()):
-            number = 1 + max(self._channels, default=0)
-            self._enrol(Site(number, command.name, command.address, command.key))
-            self.direct(now)
+    def add(self, command: AddSite) -> None:
+        site = self._named.get(command.name)
+        if site is None:
+            site = Site(1 + len(self._numbered), command.name, command.address, command.key)
+        elif site.revoked:
+            site.key, site.revoked = command.key, False
+        site.login, site.client_id = command.login, command.client_id
+        self._enrol(site)
+        self.touch(site)
+        self._roster_changed = True
 
-    def sender_of(self, topic: str, payload: bytes) -> Site | None:
-        site = self._sites.get(topic)
-        if site is not None:
-            site.uplink_bytes += publish_bytes(topic, len(payload))
-            self.touch(site)
-        return site
+    def revoke(self, name: str) -> None:
+        """What the site has sent stays. Nothing waits for it any more."""
+        site = self._find(name)
+        site.revoked, site.heard_at, site.drifting = True, None, False
+        self.touch(site)
+        self._roster_changed = True
 
-    def open(self, site: Site, payload: bytes) -> Uplink:
-        return self._channels[site.number].open(payload)
+    def adjust(self, command: SetSite, now: float) -> None:
+        site = self._find(command.name)
+        budget = site.own_budget if command.budget is None else command.budget.strip()
+        selector = site.own_selector if command.selector is None else command.selector.strip()
+        given = {"budget": budget, "selector": selector}
+        changed_settings(self._settings.site, {key: text for key, text in given.items() if text})
+        site.own_budget, site.own_selector = budget, selector
+        self.touch(site)
+        self.direct(now)
+
+    def receive(self, event: Received, now: float, wall: float) -> tuple[Site, Uplink] | None:
+        """The sender and its message, unless that is not to be acted on."""
+        site = self._sites.get(event.topic)
+        if site is None or site.revoked:
+            return None
+        size_bytes = publish_bytes(event.topic, len(event.payload))
+        site.count_uplink(size_bytes, wall)
+        self.touch(site)
+        try:
+            message = self._channels[site.number].open(event.payload)
+        except ProtocolError as error:
+            site.bad_messages += 1
+            _warn_rarely(site, site.bad_messages, str(error))
+            return None
+        if site.heard_at is None:
+            log.info("%r has joined", site.name)
+        site.heard_at = wall
+        settings, admission = site.settings(self._settings.site), self._admissions[site.number]
+        model_bytes = max(
+            o.packages[0].size_bytes for o in (self.release.offer, self._candidate) if o
+        )
+        if not admission.admits(message, size_bytes, settings, model_bytes, now):
+            site.over_budget += 1
+            _warn_rarely(site, site.over_budget, "it sends more than its budget")
+            return None
+        return site, message
 
     def send(self, site: Site, message: Downlink) -> None:
         channel = self._channels[site.number]
@@ -109,7 +158,8 @@ class Fleet:
     def greet(self) -> None:
         """Sites may have given up on a silent coordinator for an hour, and need not wait."""
         for site in self._sites.values():
-            self.send(site, Hello())
+            if not site.revoked:
+                self.send(site, Hello())
 
     def announce(self, call: Call, now: float) -> None:
         """It stands in the desired state of every private site, until the next."""
@@ -119,18 +169,14 @@ class Fleet:
 
     def direct(self, now: float | None) -> None:
         """Follow the stored rollout and the sites' alarms. With the time, also push changes."""
-        history, settings = self._store.history, self._settings
+        history = self._store.history
         self._rollout = rollout = history.rollout()
         self.release = history.release(rollout.current)
         self._rivals = tuple(tag_of(history.release(n).offer.digest) for n in rollout.rivals)
         self._candidate = history.release(rollout.candidate).offer if rollout.canary else None
-        budgets = [""] * len(self._sites)
-        if settings.drift.fleet_budget != UNLIMITED:
-            total, most = parse_rate(settings.drift.fleet_budget), settings.site.rate_bytes_per_s
-            rates = parts(total, most, [site.drifting for site in self.sites])
-            budgets = [f"{int(rate * 86_400)}B/day" for rate in rates]
-        for (topic, site), budget in zip(self._sites.items(), budgets, strict=True):
-            site.budget = budget
+        budgets = self._fleet_parts()
+        for topic, site in self._sites.items():
+            site.budget = budgets.get(site.number, "")
             if self._renumber(site) and now is not None and site.heard_at is not None:
                 for wait_s in (0.0, *_PUSH_AGAIN_S):
                     heapq.heappush(self._pushes, (now + wait_s, topic, site.desired_number))
@@ -140,6 +186,7 @@ class Fleet:
             self._note_start(site, message.start)
         if message.serial > site.serial:  # or it is a repeat, or was overtaken
             site.serial, site.problem = message.serial, message.problem
+            site.backlog = message.backlog
             site.release = message.release or None
             site.shadow, site.refused_release = message.shadow, message.refused
             site.highest_release = max(site.highest_release, message.release, message.shadow)
@@ -165,20 +212,52 @@ class Fleet:
             site.confirmed = True
         for index, data in self._store.history.chunks(message.package, message.chunks).items():
             self.send(site, Chunk(message.package, index, data))
+            self._admissions[site.number].note_download(len(data))
 
     def flush(self, now: float) -> list[Publish]:
         """Save what changed, and return what is to be sent once that is committed."""
+        self._follow_roster(now)
         while self._pushes and self._pushes[0][0] <= now:
             _, topic, number = heapq.heappop(self._pushes)
             site = self._sites[topic]
-            if number == site.desired_number and not site.confirmed:
+            if number == site.desired_number and not (site.confirmed or site.revoked):
                 self.send(site, State(0, self._signed(site)))
         for site in self._changed.values():
             self._store.sites.save(site)
         outgoing, self._outgoing, self._changed = self._outgoing, [], {}
         return outgoing
 
+    def _follow_roster(self, now: float | None) -> None:
+        """Once for all the sites that a step has added or revoked."""
+        if self._roster_changed:
+            self._roster_changed = False
+            self.admitted = {site.address: site.key for site in self.sites if not site.revoked}
+            self.direct(now)
+
+    def _fleet_parts(self) -> dict[int, str]:
+        """By site number. A site's own budget can lower its part, and never raises it."""
+        settings, sites = self._settings, [site for site in self.sites if not site.revoked]
+        if settings.drift.fleet_budget == UNLIMITED:
+            return {}
+        total, most = parse_rate(settings.drift.fleet_budget), settings.site.rate_bytes_per_s
+        rates = parts(total, most, [site.drifting for site in sites])
+        return {
+            site.number: f"{int(rate * 86_400)}B/day"
+            for site, rate in zip(sites, rates, strict=True)
+            if site.own_budget in ("", UNLIMITED) or rate < parse_rate(site.own_budget)
+        }
+
+    def _find(self, name: str) -> Site:
+        if name not in self._named:
+            close = difflib.get_close_matches(name, self._named, n=1)
+            raise InputError(
+                f"no site is named {name!r}" + "".join(f"; did you mean {n!r}?" for n in close)
+            )
+        return self._named[name]
+
     def _enrol(self, site: Site) -> None:
+        self._named[site.name] = site
+        self._admissions.setdefault(site.number, Admission(self._settings.broker.leeway_s))
         self._sites[self._topics.up(site.address)] = self._numbered[site.number] = site
         self._channels[site.number] = coordinator_channel(self._topics, site.address, site.key)
 
@@ -200,7 +279,7 @@ class Fleet:
             number,
             self.release.offer,
             self.release.fidelity if settings.fidelity == "auto" else LOSSLESS,
-            msgspec.structs.replace(settings, budget=site.budget) if site.budget else settings,
+            site.settings(settings),
             self._rivals,
             self._candidate if canary and canary.site == site.number else None,
             self._rollout.withdrawn,
@@ -216,3 +295,8 @@ class Fleet:
         site.earlier_start, site.start, site.serial = site.start, start, 0
         if site.cloned and not was_cloned:
             log.warning("two agents run as %r; give each an invite of its own", site.name)
+
+
+def _warn_rarely(site: Site, count: int, cause: str) -> None:
+    if count.bit_count() == 1:  # the 1st, 2nd, 4th…, so that a flood fills no log
+        log.warning("ignored on the topic of %r: %s", site.name, cause)

@@ -5,16 +5,19 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from rich.console import Console
 from rich.table import Table
 
 from siftline_central.federation.settings import NO_FLOWER, has_flower
+from siftline_central.fleet import SITE_SETTINGS
 from siftline_central.logbook import describe_entries, entry_status, moment
 from siftline_central.store import database
 from siftline_central.store.database import Store
 from siftline_central.store.records import Release, Standing
 from siftline_central.store.sites import Site
 from siftline_common.database import is_owned
+from siftline_common.site_settings import UNLIMITED, SiteSettings
 from siftline_common.units import format_duration, format_size
 
 _DECISIONS, _PRINTED_DECISIONS = 20, 8
@@ -23,6 +26,8 @@ _DECISIONS, _PRINTED_DECISIONS = 20, 8
 def read_status(folder: Path) -> dict[str, Any]:
     store = Store(folder / database.FILE)
     try:
+        saved = store.journal.memory(SITE_SETTINGS)
+        settings = msgspec.msgpack.decode(saved, type=SiteSettings) if saved else SiteSettings()
         store.transaction.execute("BEGIN")  # one snapshot, while the coordinator writes on
         rollout, job = store.history.rollout(), store.history.last_job()
         release = store.history.release(rollout.current)
@@ -57,7 +62,9 @@ def read_status(folder: Path) -> dict[str, Any]:
             "audit_samples": audits,
             "new_labels": store.samples.labels_taken() - job.labels_taken,
             "training_failure": job.failure or None,
-            "sites": {site.name: _site_status(site, release) for site in store.sites.all()},
+            "sites": {
+                site.name: _site_status(site, release, settings) for site in store.sites.all()
+            },
             "decisions": [entry_status(entries[number]) for number in sorted(entries)],
         }
     finally:
@@ -125,7 +132,7 @@ def _print_sites(console: Console, status: dict[str, Any]) -> None:
         table.add_row(
             name,
             str(site["release"] or "none"),
-            _ago(site["heard_at"]),
+            "revoked" if site["revoked"] else _ago(site["heard_at"]),
             f"{site['seen']:,}",
             "private" if site["private"] else f"{site['samples']:,}",
             "" if site["score"] is None else f"{site['score']:.1%}",
@@ -140,7 +147,9 @@ def _print_sites(console: Console, status: dict[str, Any]) -> None:
             console.print(f"{name}: {problem}", soft_wrap=True)
 
 
-def _site_status(site: Site, release: Release) -> dict[str, Any]:
+def _site_status(site: Site, release: Release, project: SiteSettings) -> dict[str, Any]:
+    settings = site.settings(project)
+    day_bytes = settings.rate_bytes_per_s * 86_400
     tally = site.latest if site.latest and site.latest.release == site.release else None
     labelled = tally.labelled if tally else 0
     problems = [
@@ -148,6 +157,7 @@ def _site_status(site: Site, release: Release) -> dict[str, Any]:
         site.cloned and "two agents run as this site; give each an invite of its own",
         site.suspect and "it finds far more mistakes than the other sites; check its labels",
         site.lopsided and "its labels favour some answers, so they cannot judge releases",
+        site.over_budget and f"{site.over_budget:,} messages were over its budget, and ignored",
         site.refused and f"{site.refused:,} parcels were refused",
         site.bad_messages and f"{site.bad_messages:,} messages on its topic were unreadable",
         *(_private_problems(site, release) if site.private else ()),
@@ -165,7 +175,14 @@ def _site_status(site: Site, release: Release) -> dict[str, Any]:
         "drifting": site.drifting,
         "alarm": site.alarm or None,
         "alarm_at": moment(site.alarm_at),
-        "budget": site.budget or None,
+        "budget": settings.budget,
+        "budget_used": None
+        if settings.budget == UNLIMITED
+        else site.day_bytes(time.time()) / day_bytes,
+        "selector": settings.selector,
+        "settings_applied": site.confirmed,
+        **msgspec.structs.asdict(site.backlog),
+        "revoked": site.revoked,
         "uplink_bytes": site.uplink_bytes,
         "downlink_bytes": site.downlink_bytes,
         "problems": [problem for problem in problems if problem],

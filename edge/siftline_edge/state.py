@@ -9,7 +9,7 @@ import msgspec
 from siftline_common.database import open_database
 from siftline_common.errors import InputError, ProtocolError
 from siftline_common.protocol.invite import FirstModel, Invite
-from siftline_common.protocol.messages import Desired, Offer
+from siftline_common.protocol.messages import Backlog, Desired, Offer
 from siftline_common.protocol.reports import Duel, Tally
 from siftline_common.site_settings import SiteSettings
 from siftline_edge import shelf
@@ -128,6 +128,15 @@ class SiteState(msgspec.Struct):
     @property
     def settings(self) -> SiteSettings:
         return (self.desired or self.invite).settings
+
+    @property
+    def backlog(self) -> Backlog:
+        """A private site has no samples to send, and tells no small counts."""
+        if self.private:
+            return Backlog()
+        counts = self.counters
+        lost = counts.refused + counts.overflowed + counts.labels_expired
+        return Backlog(self.waiting, counts.evicted, lost)
 
     @property
     def awaits_first_release(self) -> bool:

@@ -13,10 +13,10 @@ a few small check-ins, and a silent coordinator is sent no samples.
 import math
 import random
 
+from msgspec.structs import replace
+
 from siftline_common.budget import RESERVE_BYTES
-from siftline_common.protocol.framing import (
-    publish_bytes,
-)
+from siftline_common.protocol.framing import publish_bytes
 from siftline_common.protocol.messages import (
     MAX_PROBLEM_CHARACTERS,
     Ack,
@@ -208,6 +208,7 @@ class Sender:
             state.desired.number if state.desired else 0,
             state.desired_tag,
             state.release or 0,
+            state.backlog,
             (discreet_problem(problem) if state.private else problem)[:MAX_PROBLEM_CHARACTERS],
             state.shadow or 0,
             state.refused,
@@ -274,6 +275,8 @@ class Sender:
         self._report_s = 2 * usual_s
         if earning_s > self._longest_report_s:
             report = report.shortened(state.release or 0)
+        else:
+            report = replace(report, backlog=state.backlog)
         total = sum(report.tallies, Tally(0))
         state.usual_error += (total.wrong - state.usual_error * total.labelled) / (
             total.labelled + 100

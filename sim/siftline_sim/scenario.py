@@ -24,6 +24,7 @@ from siftline_sim.drifts import Drift
 
 COORDINATOR = "coordinator"
 EVERY_SITE = "all"
+_ANY_LEEWAY = "10000day"
 LIMITS = ("share", "uplink", "budget")
 Chance = Annotated[float, Meta(ge=0, lt=1)]
 
@@ -186,6 +187,8 @@ class Scenario(ProjectSettings, frozen=True):
         if self.rounds is not None:
             retraining = replace(retraining, policy=NEVER, every="auto")
         sections = {name: getattr(self, name) for name in ProjectSettings.__struct_fields__}
+        if self.live:  # its sites' clocks jump ahead of the coordinator's
+            sections["broker"] = replace(self.broker, leeway=_ANY_LEEWAY)
         return replace(ProjectSettings(**sections), site=site, retraining=retraining), agent
 
 

@@ -6,9 +6,10 @@ from typing import Annotated
 import msgspec
 
 from siftline_central.brokers.embedded import free_port
-from siftline_common.config import about
+from siftline_common.config import about, check_quantity
 from siftline_common.errors import InputError
 from siftline_common.protocol.framing import Broker
+from siftline_common.units import parse_duration
 
 
 class BrokerSettings(msgspec.Struct, frozen=True):
@@ -21,8 +22,16 @@ class BrokerSettings(msgspec.Struct, frozen=True):
     ] = ""
     port: Annotated[int, about("The port of the coordinator's own broker.", ge=0, le=65535)] = 0
     prefix: Annotated[str, about("The first levels of every topic.")] = "sl"
+    leeway: Annotated[
+        str,
+        about(
+            "How long the broker may hold messages back. A site that seems further ahead of its "
+            "budget than this is ignored until it is within it again."
+        ),
+    ] = "10min"
 
     def __post_init__(self) -> None:
+        check_quantity(self, "leeway", parse_duration)
         if self.url:
             Broker.from_url(self.url)
         if not re.fullmatch(r"[\w.:-]+(/[\w.:-]+)*", self.prefix) or len(self.prefix.encode()) > 64:
@@ -30,6 +39,10 @@ class BrokerSettings(msgspec.Struct, frozen=True):
                 f"prefix {self.prefix!r} must be up to 64 letters, digits and . : _ - in levels "
                 "joined by /"
             )
+
+    @property
+    def leeway_s(self) -> float:
+        return parse_duration(self.leeway)
 
     @property
     def effective_url(self) -> str:

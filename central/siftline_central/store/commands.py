@@ -8,11 +8,28 @@ _KEPT_COMMANDS = 1000
 
 
 class AddSite(msgspec.Struct, frozen=True, tag=True):
-    """Does nothing if a site has this name already."""
+    """A site that has this name already keeps its address, and its key unless it is revoked.
+
+    `login` and `client_id` are those that it has at somebody else's broker.
+    """
 
     name: str
     address: str
     key: bytes
+    login: str = ""
+    client_id: str = ""
+
+
+class Revoke(msgspec.Struct, frozen=True, tag=True):
+    name: str
+
+
+class SetSite(msgspec.Struct, frozen=True, tag=True):
+    """A site's own settings. None leaves one as it is, and "" returns to the project's."""
+
+    name: str
+    budget: str | None = None
+    selector: str | None = None
 
 
 class Retrain(msgspec.Struct, frozen=True, tag=True):
@@ -51,7 +68,9 @@ class LabelSamples(msgspec.Struct, frozen=True, tag=True):
     labels: list[tuple[int, str]]  # by position in the store
 
 
-Command = AddSite | Retrain | Tune | Deploy | Rollback | Pin | Unpin | LabelSamples
+Command = (
+    AddSite | Revoke | SetSite | Retrain | Tune | Deploy | Rollback | Pin | Unpin | LabelSamples
+)
 
 
 class Outcome(msgspec.Struct, frozen=True):

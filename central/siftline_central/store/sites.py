@@ -4,9 +4,11 @@ import sqlite3
 from collections.abc import Iterator
 
 import msgspec
+from msgspec.structs import replace
 
-from siftline_common.protocol.messages import Piece
+from siftline_common.protocol.messages import Backlog, Piece
 from siftline_common.protocol.reports import Report, Tally
+from siftline_common.site_settings import SiteSettings
 
 KEPT_REPORTS = 3000  # for each site: a month, at one every 15 minutes
 _KEPT_PARCELS = 8  # for each site; more than it has in flight
@@ -25,6 +27,11 @@ class Site(msgspec.Struct):
     name: str
     address: str
     key: bytes
+    revoked: bool = False
+    login: str = ""
+    client_id: str = ""
+    own_budget: str = ""
+    own_selector: str = ""
     desired_number: int = 0
     desired_content: bytes = b""  # a hash of what that number stands for
     confirmed: bool = False  # the site has said that it holds that desired state
@@ -60,6 +67,29 @@ class Site(msgspec.Struct):
     bad_messages: int = 0
     uplink_bytes: int = 0
     downlink_bytes: int = 0
+    hourly_bytes: dict[int, int] = {}  # of uplink, by the hour since 1970, for the last day
+    over_budget: int = 0  # messages that were ignored
+    backlog: Backlog = Backlog()
+
+    def settings(self, project: SiteSettings) -> SiteSettings:
+        budget, selector = self.budget or self.own_budget, self.own_selector
+        if not (budget or selector):
+            return project
+        return replace(
+            project, budget=budget or project.budget, selector=selector or project.selector
+        )
+
+    def count_uplink(self, size_bytes: int, wall: float) -> None:
+        self.uplink_bytes += size_bytes
+        if (hour := int(wall // 3600)) not in self.hourly_bytes:
+            self.hourly_bytes = self._last_day(wall) | {hour: 0}
+        self.hourly_bytes[hour] += size_bytes
+
+    def day_bytes(self, wall: float) -> int:
+        return sum(self._last_day(wall).values())
+
+    def _last_day(self, wall: float) -> dict[int, int]:
+        return {hour: n for hour, n in self.hourly_bytes.items() if 0 <= wall // 3600 - hour < 24}
 
     @property
     def least_seen(self) -> int:

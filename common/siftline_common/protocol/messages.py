@@ -36,6 +36,14 @@ class Message(msgspec.Struct, frozen=True, array_like=True):
     pass
 
 
+class Backlog(Message, frozen=True, omit_defaults=True):
+    """Samples that wait at a site; since enrolment, those that better ones displaced, and lost."""
+
+    waiting: Count = 0
+    evicted: Count = 0
+    dropped: Count = 0
+
+
 class CheckIn(Message, frozen=True, omit_defaults=True, tag=0):
     """What a site runs. `start` is new each time its agent starts; `serial` counts within it.
 
@@ -47,6 +55,7 @@ class CheckIn(Message, frozen=True, omit_defaults=True, tag=0):
     desired_number: Count
     desired_tag: Tag
     release: Number
+    backlog: Backlog = Backlog()
     problem: Problem = ""
     shadow: Number = 0
     refused: Number = 0

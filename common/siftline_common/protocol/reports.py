@@ -10,7 +10,7 @@ from typing import Annotated
 import numpy as np
 from msgspec import Meta, field
 
-from siftline_common.protocol.messages import Count, Message
+from siftline_common.protocol.messages import Backlog, Count, Message
 from siftline_common.samples.labels import UNKNOWN_CLASS, UNLABELLED
 from siftline_common.schema import MAX_CLASSES, Array
 
@@ -164,10 +164,11 @@ class Duel(Message, frozen=True):
         return Duel(self.release, self.rival, min(self.seen + other.seen, _LARGEST), outcomes)
 
 
-class Report(Message, frozen=True, tag=2):
+class Report(Message, frozen=True, omit_defaults=True, tag=2):
     id: Count
     tallies: list[Tally]
     duels: list[Duel] = field(default_factory=list)
+    backlog: Backlog | None = None
 
     def shortened(self, release: int) -> "Report":
         """For a thin link. Of other releases it keeps the inputs, and a count under release 0."""
