@@ -113,7 +113,7 @@ class _Curve:
 
     def __init__(self, release: int, hear: Callable[[Progressed], None]) -> None:
         self.points: tuple[Point, ...] = ()
-        self._tell = lambda: hear(Progressed(release, self.points))
+        self._tell: Callable[[], None] = lambda: hear(Progressed(release, self.points))
         self._tell()  # or the curve of a failed attempt at this release would stand
 
     def add(self, progress: Progress) -> None:
