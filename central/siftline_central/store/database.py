@@ -5,11 +5,10 @@ from pathlib import Path
 
 import msgspec
 
-from siftline_central.store import history, studies, updates
+from siftline_central.store import history, samples, studies, updates
 from siftline_central.store.commands import CommandQueue
 from siftline_central.store.history import History
 from siftline_central.store.journal import Journal
-from siftline_central.store.samples import SampleStore
 from siftline_central.store.sites import SiteStore
 from siftline_common.database import open_database
 from siftline_common.errors import InputError
@@ -20,7 +19,7 @@ _FORMAT = 1
 _TABLES = f"""
 CREATE TABLE project (
     identity BLOB NOT NULL, labels_taken INTEGER NOT NULL DEFAULT 0,
-    labelled INTEGER NOT NULL DEFAULT 0, training INTEGER, rollout BLOB);
+    first_measuring INTEGER NOT NULL DEFAULT 0, training INTEGER, rollout BLOB);
 
 CREATE TABLE sites (number INTEGER PRIMARY KEY, record BLOB NOT NULL);
 CREATE TABLE pieces (
@@ -32,18 +31,7 @@ CREATE TABLE reports (
     received_at REAL NOT NULL, report BLOB NOT NULL, UNIQUE (site, id));
 CREATE INDEX reports_site ON reports (site, position);
 
-CREATE TABLE samples (
-    position INTEGER PRIMARY KEY, site INTEGER NOT NULL, id INTEGER NOT NULL,
-    received_at REAL NOT NULL, release INTEGER NOT NULL, fidelity TEXT NOT NULL,
-    audit_level INTEGER, label TEXT, label_revision INTEGER NOT NULL DEFAULT 0,
-    centre_serial INTEGER, raw BLOB NOT NULL, UNIQUE (site, id));
-CREATE INDEX samples_centre ON samples (centre_serial) WHERE centre_serial IS NOT NULL;
-CREATE INDEX samples_audit ON samples (position, site) WHERE audit_level IS NOT NULL;
-CREATE INDEX samples_label ON samples (label) WHERE label IS NOT NULL;
-CREATE TRIGGER samples_labelled AFTER UPDATE OF label ON samples BEGIN
-    UPDATE project SET labelled = labelled + (new.label IS NOT NULL) - (old.label IS NOT NULL);
-END;
-
+{samples.TABLES}
 {history.TABLES}
 {studies.TABLES}
 {updates.TABLE}
@@ -91,7 +79,7 @@ class Store:
             database.close()
             raise InputError(f"{path} is empty; restore it from a backup")
         self.identity = msgspec.msgpack.decode(row[0], type=Identity)
-        self.samples = SampleStore(database, self.identity.layout)
+        self.samples = samples.SampleStore(database, self.identity.layout)
         self.sites = SiteStore(database)
         self.updates = updates.UpdateStore(database)
         self.history = History(database)

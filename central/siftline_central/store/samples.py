@@ -1,9 +1,13 @@
-"""Stored samples. A site's number and its id for a sample make a repeat harmless."""
+"""Stored samples. A site's number and its id for a sample make a repeat harmless.
+
+A position is never used twice, so whatever refers to a deleted sample finds nothing.
+"""
 
 import json
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 
 import numpy as np
 
@@ -13,13 +17,63 @@ from siftline_common.site_settings import LOSSLESS
 
 # Stands in for the site of the samples that `init` was given. Those held out are its audit samples.
 INITIAL = 0
-MEASURING_AUDITS = 2000  # the latest audit samples measure; older ones go on to teach
+MEASURING_AUDITS = 2000  # the latest labelled audit samples measure; older ones go on to teach
+OPERATOR_REVISION = 2**63 - 1  # a label given at the centre outranks any from a site
 _PAGE_BYTES = 1_000_000
-_OPERATOR_REVISION = 2**63 - 1  # a label given at the centre outranks any from a site
-_FIRST_MEASURING = f"""(
-    SELECT coalesce(min(position), 0) FROM (SELECT position FROM samples INDEXED BY samples_audit
-    WHERE audit_level IS NOT NULL ORDER BY position DESC LIMIT {MEASURING_AUDITS}))"""
+_TOMBSTONES = 1_000_000  # a site repeats only its last few parcels
+_TRUTH = "audit_level IS NOT NULL AND labelled_by != 'teacher'"  # false without a label
+_FIRST_MEASURING = f"""(SELECT max(first_measuring, coalesce((
+    SELECT position FROM samples INDEXED BY samples_truth WHERE {_TRUTH}
+    ORDER BY position DESC LIMIT 1 OFFSET {MEASURING_AUDITS - 1}), 0)) FROM project)"""
+MEASURING = f"{_TRUTH} AND position >= {_FIRST_MEASURING}"
 _AT_POSITIONS = "json_each(?) CROSS JOIN samples ON position = value"  # in the order given
+
+
+def _counted(row: str, change: int) -> str:
+    key = (
+        f"coalesce({row}.label, ''), coalesce({row}.labelled_by, ''), "
+        f"{row}.audit_level IS NOT NULL AND {row}.site != {INITIAL}"
+    )
+    return (
+        f"INSERT INTO sample_counts VALUES ({key}, {change}) "
+        "ON CONFLICT DO UPDATE SET count = count + excluded.count;"
+    )
+
+
+TABLES = f"""
+CREATE TABLE samples (
+    position INTEGER PRIMARY KEY AUTOINCREMENT, site INTEGER NOT NULL, id INTEGER NOT NULL,
+    received_at REAL NOT NULL, release INTEGER NOT NULL, fidelity TEXT NOT NULL,
+    audit_level INTEGER, label TEXT, labelled_by TEXT, label_revision INTEGER NOT NULL DEFAULT 0,
+    centre_serial INTEGER, raw BLOB NOT NULL, UNIQUE (site, id));
+CREATE INDEX samples_centre ON samples (centre_serial) WHERE centre_serial IS NOT NULL;
+CREATE INDEX samples_audit ON samples (position, site) WHERE audit_level IS NOT NULL;
+CREATE INDEX samples_truth ON samples (position) WHERE {_TRUTH};
+CREATE INDEX samples_unlabelled ON samples (position) WHERE label IS NULL AND audit_level IS NULL;
+CREATE INDEX samples_label ON samples (label) WHERE label IS NOT NULL;
+CREATE INDEX samples_source ON samples (label, labelled_by) WHERE label IS NOT NULL;
+CREATE INDEX samples_site ON samples (site, label, labelled_by) WHERE label IS NOT NULL;
+CREATE TABLE deleted (site INTEGER NOT NULL, id INTEGER NOT NULL, UNIQUE (site, id));
+
+CREATE TABLE sample_counts (
+    label TEXT, labelled_by TEXT, audit INTEGER, count INTEGER NOT NULL,
+    PRIMARY KEY (label, labelled_by, audit)) WITHOUT ROWID;
+CREATE TRIGGER sample_added AFTER INSERT ON samples BEGIN {_counted("new", 1)} END;
+CREATE TRIGGER sample_removed AFTER DELETE ON samples BEGIN {_counted("old", -1)} END;
+CREATE TRIGGER sample_labelled AFTER UPDATE OF label, labelled_by ON samples
+    BEGIN {_counted("old", -1)} {_counted("new", 1)} END;
+CREATE TRIGGER sample_count_gone AFTER UPDATE ON sample_counts WHEN new.count = 0 BEGIN
+    DELETE FROM sample_counts
+    WHERE (label, labelled_by, audit) = (new.label, new.labelled_by, new.audit);
+END;
+"""
+
+
+class LabelledBy(StrEnum):
+    INITIAL = "initial"
+    SITE = "site"
+    OPERATOR = "operator"
+    TEACHER = "teacher"  # a model: its labels teach, and never measure
 
 
 @dataclass(frozen=True)
@@ -28,6 +82,7 @@ class Stored:
     site: int
     release: int
     sample: Sample
+    labelled_by: LabelledBy | None
 
 
 @dataclass(frozen=True)
@@ -43,6 +98,7 @@ class Index:
     releases: Array  # that served when each was sent
     labelled_here: Array
     measuring: Array  # held out from training
+    model_labelled: Array
 
     def take(self, rows: Array) -> "Index":
         return Index(*(column[rows] for column in vars(self).values()))
@@ -53,37 +109,79 @@ class SampleStore:
         self._database = database
         self._layout = layout
 
-    def add(self, site: int, release: int, samples: Iterable[Sample], wall: float) -> int:
-        """Store the samples that are new, and return how many those were."""
+    def add(
+        self,
+        site: int,
+        release: int,
+        samples: Iterable[Sample],
+        wall: float,
+        by: LabelledBy | None = None,
+    ) -> int:
+        """Store the samples that are new, and were never deleted. Returns how many those were.
+
+        Their labels count as the site's own, unless they are `by` someone else.
+        """
+        by = by or (LabelledBy.INITIAL if site == INITIAL else LabelledBy.SITE)
         last = self.last_position()
         added = self._database.executemany(
-            "INSERT OR IGNORE INTO samples VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, 0, NULL, ?)",
+            "INSERT OR IGNORE INTO samples SELECT NULL, ?1, ?2, ?3, ?4, ?5, ?6, ?7, "
+            "iif(?7 IS NULL, NULL, ?8), 0, NULL, ?9 "
+            "WHERE NOT EXISTS (SELECT 1 FROM deleted WHERE site = ?1 AND id = ?2)",
             (
-                (site, s.id, wall, release, s.fidelity, s.audit_level, s.label, s.raw)
+                (site, s.id, wall, release, s.fidelity, s.audit_level, s.label, by.value, s.raw)
                 for s in samples
             ),
         ).rowcount
         query = "SELECT count(label) FROM samples NOT INDEXED WHERE position > ?"
-        labelled = self._database.execute(query, [last]).fetchone()[0]
-        self.count_labels(labelled)
-        self._database.execute("UPDATE project SET labelled = labelled + ?", [labelled])
+        self.count_labels(self._database.execute(query, [last]).fetchone()[0])
         return added
+
+    def remove(self, positions: Iterable[int] | Array) -> int:
+        """Delete samples for good, and return how many were found."""
+        wanted = [json.dumps(sorted(map(int, positions)))]
+        self.keep_taught_from_measuring()
+        self._database.execute(
+            f"INSERT OR IGNORE INTO deleted SELECT site, samples.id FROM {_AT_POSITIONS}", wanted
+        )
+        self._database.execute(
+            "DELETE FROM deleted WHERE rowid <= (SELECT max(rowid) FROM deleted) - ?", [_TOMBSTONES]
+        )
+        return self._database.execute(
+            "DELETE FROM samples WHERE position IN (SELECT value FROM json_each(?))", wanted
+        ).rowcount
+
+    def keep_taught_from_measuring(self) -> None:
+        """Before labels go. Older audit samples, which have taught, would fill their places."""
+        self._database.execute(f"UPDATE project SET first_measuring = {_FIRST_MEASURING}")
 
     def take_late_labels(self, site: int, labels: Iterable[LateLabel]) -> None:
         changed = self._database.executemany(
-            "UPDATE samples SET label = ?, label_revision = ? "
+            "UPDATE samples SET label = ?, labelled_by = 'site', label_revision = ? "
             "WHERE site = ? AND id = ? AND label_revision < ?",
             ((late.label, late.revision, site, late.id, late.revision) for late in labels),
         )
         self.count_labels(changed.rowcount)
 
-    def label(self, labels: Iterable[tuple[int, str]]) -> int:
-        """Take (position, label) pairs from the operator, and return how many were found."""
+    def label(self, labels: Iterable[tuple[int, str]], by: LabelledBy = LabelledBy.OPERATOR) -> int:
+        """Take (position, label) pairs at the centre, and return how many were taken.
+
+        A teacher's is not taken for an audit sample, or for one that anyone else has labelled.
+        """
+        if by is LabelledBy.TEACHER:
+            change = "WHERE coalesce(labelled_by, :by) = :by AND label_revision = 0 "
+            change += "AND audit_level IS NULL AND"
+        else:
+            change = (
+                f", label_revision = {OPERATOR_REVISION}, centre_serial = "
+                "iif(label IS NULL AND audit_level IS NOT NULL, :serial, centre_serial) WHERE"
+            )
         serial = self.labels_taken() + 1
         changed = self._database.executemany(
-            "UPDATE samples SET centre_serial = iif(label IS NULL AND audit_level IS NOT NULL, ?, "
-            "centre_serial), label = ?, label_revision = ? WHERE position = ?",
-            ((serial, label, _OPERATOR_REVISION, position) for position, label in labels),
+            f"UPDATE samples SET label = :label, labelled_by = :by {change} position = :position",
+            (
+                {"label": label, "by": by.value, "serial": serial, "position": position}
+                for position, label in labels
+            ),
         ).rowcount
         self.count_labels(changed)
         return changed
@@ -95,24 +193,24 @@ class SampleStore:
     def counts(self) -> tuple[int, int, int]:
         """All samples, labelled ones, and audit samples from sites."""
         total, labelled, audits = self._database.execute(
-            "SELECT (SELECT count(*) FROM samples), labelled, (SELECT count(*) FROM samples "
-            "INDEXED BY samples_audit WHERE audit_level IS NOT NULL AND site != ?) FROM project",
-            [INITIAL],
+            "SELECT total(count), total(count * (label != '')), total(count * audit) "
+            "FROM sample_counts"
         ).fetchone()
-        return total, labelled, audits
+        return int(total), int(labelled), int(audits)
 
     def labelled_count(self) -> int:
-        return int(self._database.execute("SELECT labelled FROM project").fetchone()[0])
+        return self.counts()[1]
+
+    def label_counts(self, by: LabelledBy | None = None) -> dict[str, int]:
+        """How many samples have each label."""
+        query = (
+            "SELECT label, sum(count) FROM sample_counts WHERE label != '' "
+            "AND labelled_by = coalesce(?, labelled_by) GROUP BY label ORDER BY label"
+        )
+        return dict(self._database.execute(query, [by]))
 
     def labels(self) -> list[str]:
-        """Each that a sample has, found by one look-up."""
-        rows = self._database.execute(
-            "WITH RECURSIVE found (name) AS (SELECT min(label) FROM samples "
-            "WHERE label IS NOT NULL UNION ALL "
-            "SELECT (SELECT min(label) FROM samples WHERE label > name) FROM found "
-            "WHERE name IS NOT NULL) SELECT name FROM found WHERE name IS NOT NULL"
-        )
-        return [label for (label,) in rows]
+        return list(self.label_counts())
 
     def with_label(self, label: str, spans: list[tuple[int, int]]) -> Array:
         """Positions that are above the first number of a span, and at most its second."""
@@ -132,10 +230,7 @@ class SampleStore:
 
     def measuring(self) -> Index:
         """Those that are held out from training."""
-        return self._index(
-            "samples INDEXED BY samples_audit WHERE audit_level IS NOT NULL "
-            f"AND position >= {_FIRST_MEASURING} AND label IS NOT NULL ORDER BY position"
-        )
+        return self._index(f"samples INDEXED BY samples_truth WHERE {MEASURING} ORDER BY position")
 
     def index(self, positions: Array) -> Index:
         return self._index(_AT_POSITIONS, json.dumps(positions.tolist()))
@@ -143,7 +238,8 @@ class SampleStore:
     def audits_labelled_here(self, labels_taken: int) -> Index:
         """Audit samples that got their first label at the centre, since the count was this."""
         return self._index(
-            "samples WHERE centre_serial > ? AND label IS NOT NULL ORDER BY centre_serial",
+            f"samples INDEXED BY samples_centre WHERE centre_serial > ? AND {_TRUTH} "
+            "ORDER BY centre_serial",
             labels_taken,
         )
 
@@ -161,11 +257,14 @@ class SampleStore:
     def after(self, position: int = 0) -> Iterator[Stored]:
         """Every sample that arrived after `position`, in order."""
         rows = self._database.execute(
-            "SELECT position, site, release, id, raw, label, audit_level, fidelity FROM samples "
-            "WHERE position > ? ORDER BY position",
+            "SELECT position, site, release, id, raw, label, audit_level, fidelity, labelled_by "
+            "FROM samples WHERE position > ? ORDER BY position",
             [position],
         )
-        return (Stored(row[0], row[1], row[2], Sample(*row[3:])) for row in rows)
+        return (
+            Stored(row[0], row[1], row[2], Sample(*row[3:8]), row[8] and LabelledBy(row[8]))
+            for row in rows
+        )
 
     def _positions(self, source: str, names: list[object]) -> Array:
         """As one text, which is many times faster than a row for each."""
@@ -176,17 +275,18 @@ class SampleStore:
         rows = self._database.execute(
             "SELECT label, position, site, samples.id, coalesce(audit_level, 0), fidelity = ?, "
             "release, centre_serial IS NOT NULL, "
-            f"audit_level IS NOT NULL AND position >= {_FIRST_MEASURING} "
-            f"FROM {source}",
+            f"({MEASURING}) IS TRUE, labelled_by IS 'teacher' FROM {source}",
             [LOSSLESS, *names],
         ).fetchall()
-        columns = np.array(rows, object).reshape(-1, 9).T
+        columns = np.array(rows, object).reshape(-1, 10).T
         positions, sites, ids, levels, exact, releases, *flags = columns[1:].astype(np.int64)
-        here, held = np.array(flags) > 0
-        return Index(positions, sites, ids, columns[0], levels, exact > 0, releases, here, held)
+        marks = np.array(flags) > 0
+        return Index(positions, sites, ids, columns[0], levels, exact > 0, releases, *marks)
 
     def last_position(self) -> int:
-        return int(self._database.execute("SELECT max(position) FROM samples").fetchone()[0] or 0)
+        """The highest that was ever given."""
+        query = "SELECT total(seq) FROM sqlite_sequence WHERE name = 'samples'"
+        return int(self._database.execute(query).fetchone()[0])
 
     def count_labels(self, count: int) -> None:
         self._database.execute("UPDATE project SET labels_taken = labels_taken + ?", [count])
