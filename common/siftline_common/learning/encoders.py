@@ -42,14 +42,16 @@ class Pixels(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         pixels = inputs.float() if inputs.dim() == 4 else inputs.float().unsqueeze(3)
-        return ((pixels - self.centre) / _PIXEL_SPREAD).permute(0, 3, 1, 2)
+        # onnxruntime starts a loop for each run of the last axis, so channels must not be last.
+        return (pixels.permute(0, 3, 1, 2) - self.centre[:, None, None]) / _PIXEL_SPREAD
 
 
 class Frames(Pixels):
     """N×T×H×W×C to centred N×C×T×H×W, also channels-last."""
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return ((inputs.float() - self.centre) / _PIXEL_SPREAD).permute(0, 4, 1, 2, 3)
+        pixels = inputs.float().permute(0, 4, 1, 2, 3)
+        return (pixels - self.centre[:, None, None, None]) / _PIXEL_SPREAD
 
 
 class _Numbers(nn.Module):
