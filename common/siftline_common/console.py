@@ -22,9 +22,8 @@ PATH = click.Path(path_type=Path)
 _EXTRAS = {
     **dict.fromkeys(["amqtt", "onnx", "safetensors", "scipy", "sklearn", "torch"], "central"),
     **dict.fromkeys(["fastapi", "jinja2", "plotly"], "central"),
-    **dict.fromkeys(["prometheus_client", "starlette", "uvicorn"], "http"),
+    **dict.fromkeys(["prometheus_client", "python_multipart", "starlette", "uvicorn"], "http"),
     "av": "video",
-    "watchfiles": "watch",
     **dict.fromkeys(["huggingface_hub", "transformers"], "pretrained"),
     **dict.fromkeys(["dask", "distributed"], "cluster"),
 }
