@@ -20,7 +20,16 @@ from siftline_central.decisions.rollout import Releaser
 from siftline_central.decisions.watch import Watch
 from siftline_central.fleet import SITE_SETTINGS, Fleet
 from siftline_central.ingest import take_piece
-from siftline_central.jobs import CancelJob, Job, JobFailed, JobNews, Studied, TrialEnded
+from siftline_central.jobs import (
+    PROGRESS,
+    CancelJob,
+    Job,
+    JobFailed,
+    JobNews,
+    Progressed,
+    Studied,
+    TrialEnded,
+)
 from siftline_central.retraining import Request, Retraining
 from siftline_central.store import commands
 from siftline_central.store.commands import Command, Outcome
@@ -84,6 +93,10 @@ class CoordinatorCore:
         """The keys of the sites that are not revoked, by address. A change gives a new object."""
         return self._fleet.admitted
 
+    @property
+    def connected(self) -> bool:
+        return self._dialer.connected
+
     def step(self, events: Iterable[Event], now: float, wall: float) -> list[Action]:
         actions: list[Action] = []
         with self._store.transaction:
@@ -113,6 +126,8 @@ class CoordinatorCore:
                 self._dialer.note(event, now)
                 if self._dialer.connected:
                     self._fleet.greet()
+            case Progressed():
+                self._store.journal.remember(PROGRESS, msgspec.msgpack.encode(event))
             case TrialEnded() | Studied():
                 self._studies.hear(event, wall)
             case JobFailed() if self._studies.searching:

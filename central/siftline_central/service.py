@@ -12,7 +12,7 @@ from pathlib import Path
 from siftline_central.brokers.embedded import start_broker
 from siftline_central.config import ProjectSettings
 from siftline_central.core import CoordinatorCore, Event
-from siftline_central.jobs import CancelJob, Job, JobFailed, JobNews, TrainJob, TrialEnded, TuneJob
+from siftline_central.jobs import CancelJob, Interim, Job, JobFailed, JobNews, TrainJob, TuneJob
 from siftline_central.store import database
 from siftline_central.store.database import Store
 from siftline_central.training.features import FeatureCache
@@ -57,7 +57,7 @@ class Trainer:
             died = f"the training worker ended with code {self._worker.exit_code}"
             news = self._replies.get() or JobFailed(died, crashed=True)
             self._listener(news)
-            if not isinstance(news, TrialEnded):
+            if not isinstance(news, Interim):
                 self._idle_since = time.monotonic()
 
     def close(self) -> None:
@@ -74,8 +74,12 @@ def serve(
     *,
     online: bool = True,
     wall: Callable[[], float] = time.time,
+    pulse: Callable[[bool], None] = lambda _: None,
 ) -> None:
-    """Run the coordinator until `done()`. The caller owns `folder`. Offline, it serves commands."""
+    """Run the coordinator until `done()`. The caller owns `folder`. Offline, it serves commands.
+
+    `pulse` is told after each turn whether the broker is connected.
+    """
     with ExitStack() as resources:
         store = resources.enter_context(closing(Store(folder / database.FILE)))
         broker = None
@@ -85,7 +89,7 @@ def serve(
             log.info("serving through %s", Broker.from_url(settings.broker.effective_url))
         while not done():
             try:
-                _serve_core(folder, store, settings, done, broker, online, wall)
+                _serve_core(folder, store, settings, done, broker, online, wall, pulse)
             except (sqlite3.OperationalError, OSError) as error:
                 if not online:
                     raise
@@ -127,6 +131,7 @@ def _serve_core(
     broker: _KeptBroker | None,
     online: bool,
     wall: Callable[[], float],
+    pulse: Callable[[bool], None],
 ) -> None:
     inbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
 
@@ -152,6 +157,7 @@ def _serve_core(
                     trainer.close()
                 elif online:
                     transport.send(action)
+            pulse(core.connected)
             trainer.poll()
             if broker:
                 broker.poll()

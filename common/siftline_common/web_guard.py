@@ -24,9 +24,9 @@ _Refusal = tuple[int, str]
 class WebGuard:
     """Refuses with `{"error": cause}`.
 
-    `hosts` are the names that a Host header may have beside loopback's; None allows any, which is
-    safe only behind a token. With `token`, every path but `open_paths` needs it as a bearer token.
-    `max_body_bytes` may be a function of the path.
+    `hosts` are the names that a Host header may have beside localhost and addresses, which cannot
+    be rebound; None allows any, which is safe only behind a token. With `token`, every path but
+    `open_paths` needs it as a bearer token. `max_body_bytes` may be a function of the path.
     """
 
     def __init__(
@@ -40,7 +40,7 @@ class WebGuard:
     ) -> None:
         self._app = app
         self._limit = max_body_bytes if callable(max_body_bytes) else lambda _: max_body_bytes
-        self._hosts = None if hosts is None else {host.lower() for host in hosts}
+        self._hosts = None if hosts is None else {"localhost", *map(str.lower, hosts)}
         self._token = token
         self._open_paths = set(open_paths)
 
@@ -61,7 +61,7 @@ class WebGuard:
         headers = {name: value.decode("latin-1") for name, value in scope["headers"]}
         host = headers.get(b"host", "localhost").lower()
         name = _without_port(host)
-        if self._hosts is not None and name not in self._hosts and not is_loopback(name):
+        if self._hosts is not None and name not in self._hosts and not _is_address(name):
             return 403, f"this server does not answer to the host name {name[:100]!r}"
         if _is_cross_site(scope, headers, host):
             return 403, "a request from another site's page is refused"
@@ -123,6 +123,14 @@ def is_loopback(host: str) -> bool:
 
 def same_secret(given: str, secret: str) -> bool:
     return hmac.compare_digest(given.encode(errors="replace"), secret.encode())
+
+
+def _is_address(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True
 
 
 def _without_port(host: str) -> str:

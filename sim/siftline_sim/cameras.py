@@ -5,6 +5,7 @@ Recognition of Handwritten Digits", UCI Machine Learning Repository). Each is fi
 the digits are split before any is filmed: a test frame never shows a digit that was trained on.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -102,6 +103,18 @@ def demo_frames(seed: int = 0, frames_per_site: int = 10_000) -> DemoFrames:
         test_x=test_x,
         test_y=digits.target[test],
     )
+
+
+def endless_digits(seed: int = 0) -> Callable[[Camera, int], tuple[Array, Array]]:
+    """A function that films so many random digits with a camera, and gives frames and labels."""
+    digits, rng = load_digits(), np.random.default_rng(seed)
+    cards = _cards(digits.images)
+
+    def film(camera: Camera, count: int) -> tuple[Array, Array]:
+        shown = rng.integers(len(cards), size=count)
+        return _film(camera, cards, shown, rng), digits.target[shown]
+
+    return film
 
 
 def _cards(digits: Array) -> Array:

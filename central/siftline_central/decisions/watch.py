@@ -231,6 +231,8 @@ class Watch:
             wear=reading.wear,
             returning=reading.returning,
             retrain_cost=retraining.cost_mistakes(per_s) + retraining.min_gain * downlink_kb,
+            uplink_bytes=sum(site.uplink_bytes for site in self._fleet.sites),
+            downlink_bytes=sum(site.downlink_bytes for site in self._fleet.sites),
         )
         journal.add_period(period)
         return period

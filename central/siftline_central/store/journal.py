@@ -53,6 +53,8 @@ class Period(msgspec.Struct, frozen=True, kw_only=True):
     wear: float  # what each period of age adds to staleness, by the gains of past retrains
     returning: bool  # an earlier release has just gained much ground
     retrain_cost: float
+    uplink_bytes: int = 0  # of the fleet, since the project began
+    downlink_bytes: int = 0
 
 
 class Journal:

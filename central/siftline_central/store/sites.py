@@ -136,6 +136,11 @@ class SiteStore:
         )
         return bool(added)
 
+    def latest_report(self, site: int) -> Report | None:
+        query = "SELECT report FROM reports WHERE site = ? ORDER BY position DESC LIMIT 1"
+        row = self._database.execute(query, [site]).fetchone()
+        return msgspec.msgpack.decode(row[0], type=Report) if row else None
+
     def reports_after(self, position: int) -> Iterator[tuple[int, int, float, Report]]:
         """Each one's position, site, time of arrival and content, in order."""
         query = "SELECT position, site, received_at, report FROM reports WHERE position > ?"

@@ -1,5 +1,7 @@
 """Measuring a new release, beside the one that serves, for the gate."""
 
+from collections import Counter
+
 import numpy as np
 
 from siftline_central.store.records import Evidence
@@ -29,6 +31,7 @@ def measure(
         )
 
     fresh = index.releases == serving.number
+    pairs = Counter(zip(measured.targets.tolist(), answers.tolist(), strict=True))
     evidence = Evidence(
         older=on(~fresh),
         fresh=on(fresh),
@@ -41,6 +44,7 @@ def measure(
             classes[taught.targets].tolist(),
         ),
         canary=Duel(serving.number, model.number),
+        confusion=tuple((*pair, count) for pair, count in sorted(pairs.items())),
     )
     metric, weights = model.conduct.metric, sample_weights(index)
     return metric.measure(material.classes, measured.targets, answers, weights), evidence
