@@ -49,13 +49,17 @@ def read_folder(root: Path, layout: Images | None, image_size: int | Images) -> 
     return Data(train, test, reader.skipped, reader.notes)
 
 
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _SYSTEM_NAMES
+
+
 def _children(folder: Path) -> tuple[list[Path], list[Path]]:
     """Folders and files that are not hidden, in an order that is the same on every machine."""
     with os.scandir(folder) as scan:
         entries = [
             (Path(entry), entry.is_dir())
             for entry in sorted(scan, key=lambda entry: natural_order(entry.name))
-            if not entry.name.startswith(".") and entry.name.lower() not in _SYSTEM_NAMES
+            if not is_hidden(entry.name)
         ]
     return (
         [path for path, is_folder in entries if is_folder],
