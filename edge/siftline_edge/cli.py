@@ -2,7 +2,7 @@
 
 import json
 import logging
-from contextlib import suppress
+import os
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,30 @@ def main() -> None:
     help="Samples a second to replay.  [default: as fast as possible]",
 )
 @click.option("--label", metavar="COL", help="A table's label column.  [default: the project's]")
+@click.option("--watch", metavar="FOLDER", multiple=True, help="Answer its files. Repeats.")
+@click.option(
+    "--watch-labels",
+    is_flag=True,
+    default=None,
+    help="A watched file in a subfolder that is named like a class has that label.",
+)
+@click.option("--http", metavar="HOST:PORT", help="Serve POST /predict and POST /label.")
+@click.option("--video", metavar="FILE_OR_URL", multiple=True, help="Answer its frames. Repeats.")
+@click.option(
+    "--fps",
+    type=float,
+    metavar="N",
+    help="Frames to take from a second of video.  [default: all; 1 for images from a live stream]",
+)
+@click.option("--topic", metavar="TOPIC", multiple=True, help="Answer its messages. Repeats.")
+@click.option(
+    "--local-broker",
+    metavar="URL",
+    help="For --topic and --predictions-topic.  [default: mqtt://127.0.0.1:1883]",
+)
+@click.option("--source", metavar="FILE.py:OBJECT", multiple=True, help="Your own input. Repeats.")
+@click.option("--predictions", metavar="FILE", help="Append each answer as JSON; - is stdout.")
+@click.option("--predictions-topic", metavar="TOPIC", help="Publish each answer as JSON.")
 @click.option("--selector", metavar="NAME", help="A built-in one, or file.py:object.")
 @click.option(
     "--private/--no-private",
@@ -54,31 +78,34 @@ def run(
     selector: str | None,
     private: bool | None,
     pairs: tuple[str, ...],
+    **input_options: Any,
 ) -> None:
-    """Run the agent that lives in DIR, until Ctrl-C or SIGTERM."""
+    """Run the agent that lives in DIR, until Ctrl-C or SIGTERM.
+
+    Any inputs may be combined. All but --replay may also stand in DIR/agent.toml.
+    """
     stop = console.stop_on_signal()
     from siftline_common.config import parse_overrides
-    from siftline_common.samples.readers import read_data
-    from siftline_edge import replay as replaying
-    from siftline_edge.agent import Agent, NoModelError
+    from siftline_edge.agent import Agent
+    from siftline_edge.replay import Replay
+    from siftline_edge.sources.choice import choose_inputs
+    from siftline_edge.sources.runner import Runner
 
     if replay is None and (rate or label):
         raise InputError("--rate and --label go with --replay")
     console.start_logging()
-    with Agent.open(
-        folder, invite, selector=selector, private=private, settings=dict(parse_overrides(pairs))
-    ) as agent:
+    settings = dict(parse_overrides(pairs))
+    settings |= {key: value for key, value in input_options.items() if value not in (None, ())}
+    inputs = choose_inputs(folder, invite, settings)
+    if replay:
+        inputs.sources["replay"] = Replay(replay, label, rate)
+    with Agent.open(folder, invite, selector=selector, private=private, settings=settings) as agent:
         if agent.release is None:
             log.info("waiting for the first release")
-        while agent.release is None and not stop.is_set():
-            with suppress(NoModelError):
-                agent.wait_for_model(timeout=0.5)
-        if replay and not stop.is_set():
-            data = read_data(replay, label=label, layout=agent.schema.layout)
-            console.tell_about(data)
-            answered = sum(map(len, replaying.replay(agent, data.train, rate, stop)))
-            log.info("replayed %d samples", answered)
-        stop.wait()
+        runner = Runner(folder, agent, inputs, stop)
+        runner.run()
+    if runner.stuck:  # Python's own exit can hang or crash on a thread that is inside a library
+        os._exit(0)
 
 
 @main.command()
@@ -107,6 +134,7 @@ def status(folder: Path, as_json: bool) -> None:
             f"{site['acknowledged']:,} acknowledged",
         ),
         *([("Private", _private_line(site))] if site["private"] else []),
+        *(("Input", _input_line(name, counts)) for name, counts in site["inputs"].items()),
         ("Dropped", ", ".join(drops) or "nothing"),
         ("Link", f"{up} up, {down} down"),
         ("Budget", site["budget"]),
@@ -114,6 +142,12 @@ def status(folder: Path, as_json: bool) -> None:
     ]
     for name, value in lines:
         click.echo(f"{name:<9}{value}")
+
+
+def _input_line(name: str, counts: dict[str, Any]) -> str:
+    others = [f"{counts[key]:,} {key}" for key in ("labels", "rejected", "dropped") if counts[key]]
+    line = ", ".join([f"{name}: {counts['state']}", f"{counts['answered']:,} answered", *others])
+    return f"{line}; last rejected: {counts['last_rejection']}" if counts["rejected"] else line
 
 
 def _private_line(site: dict[str, Any]) -> str:

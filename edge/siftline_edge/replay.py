@@ -1,29 +1,47 @@
 """Feeding a data set to an agent, as if it were the site's traffic."""
 
-import threading
+import logging
 import time
-from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
 
-from siftline_common.samples.readers import Dataset
-from siftline_common.schema import sample_bytes
-from siftline_edge.agent import Agent
-from siftline_edge.predictor import Answer
+from siftline_common import console
+from siftline_common.errors import InputError
+from siftline_common.samples.readers import read_data
+from siftline_edge.sources.feed import Feed, UnsuitableError
 
-_BATCH_BYTES = 1_000_000
-_BATCH_SAMPLES = 1024
+log = logging.getLogger(__name__)
 _BATCH_S = 0.1
+_SUFFIXES = (".npz", *(f".{kind}{gz}" for kind in ("csv", "tsv", "svm") for gz in ("", ".gz")))
 
 
-def replay(
-    agent: Agent, data: Dataset, rate_per_s: float | None, stop: threading.Event
-) -> Iterator[list[Answer]]:
-    """Answer `data` in order, with its labels, until it ends or `stop` is set."""
-    step = min(_BATCH_SAMPLES, _BATCH_BYTES // sample_bytes(data.layout))
-    step = max(1, int(min(step, rate_per_s * _BATCH_S)) if rate_per_s else step)
-    began = time.monotonic()
-    for start in range(0, len(data), step):
-        if stop.wait(began + start / rate_per_s - time.monotonic() if rate_per_s else 0):
-            return
-        rows = slice(start, start + step)
-        yield agent.predict_batch(data.inputs[rows], data.labels[rows])
-        agent.flush()  # a file can wait, so it never overflows the queue
+@dataclass(frozen=True)
+class Replay:
+    """Answers the training part of the data at `path`, in order and with its labels."""
+
+    path: Path
+    label_column: str | None
+    rate_per_s: float | None
+
+    def __post_init__(self) -> None:
+        if not (self.path.is_dir() or self.path.name.lower().endswith(_SUFFIXES)):
+            raise InputError(
+                f"--replay {self.path}: give a folder of images, or an .npz, .csv, .tsv or .svm "
+                "file; a video goes with --video"
+            )
+
+    def run(self, feed: Feed) -> None:
+        try:
+            data = read_data(self.path, label=self.label_column, layout=feed.layout)
+        except InputError as error:
+            raise UnsuitableError(str(error)) from None
+        console.tell_about(data)
+        rate, step = self.rate_per_s, feed.batch_samples
+        step = max(1, int(min(step, rate * _BATCH_S))) if rate else step
+        began = time.monotonic()
+        for start in range(0, len(data.train), step):
+            feed.stop.wait(began + start / rate - time.monotonic() if rate else 0)
+            rows = slice(start, start + step)
+            feed.predict_batch(data.train.inputs[rows], data.train.labels[rows])
+            feed.flush()
+        log.info("replayed %d samples", len(data.train))

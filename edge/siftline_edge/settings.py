@@ -11,6 +11,7 @@ from siftline_common.site_settings import UNLIMITED
 from siftline_common.units import parse_duration, parse_size
 
 FILE = "agent.toml"
+Several = str | tuple[str, ...]
 
 
 class AgentSettings(msgspec.Struct, frozen=True):
@@ -28,6 +29,21 @@ class AgentSettings(msgspec.Struct, frozen=True):
     private_store: str = "256MB"
     private_fewest: Annotated[int, msgspec.Meta(ge=1)] = 10
     private_time_limit: str = "10min"
+    # Only `siftline-edge run` reads the rest, which docs/inputs.md describes.
+    watch: Several = ()
+    watch_labels: bool = False
+    watch_patience: str = "10s"
+    id_column: str = "id"
+    http: str = ""
+    http_token: str = ""
+    video: Several = ()
+    fps: Annotated[float, msgspec.Meta(gt=0, le=1000)] | None = None
+    topic: Several = ()
+    local_broker: str = ""
+    source: Several = ()
+    predictions: str = ""
+    predictions_size: str = "100MB"
+    predictions_topic: str = ""
 
     def __post_init__(self) -> None:
         check_quantity(self, "spool_size", parse_size)
@@ -35,6 +51,8 @@ class AgentSettings(msgspec.Struct, frozen=True):
         check_quantity(self, "uplink_limit", parse_size, UNLIMITED)
         check_quantity(self, "private_store", parse_size)
         check_quantity(self, "private_time_limit", parse_duration)
+        check_quantity(self, "watch_patience", parse_duration)
+        check_quantity(self, "predictions_size", parse_size)
         if self.private_time_limit_s < 1:
             raise InputError("private_time_limit: give a second or more")
 

@@ -8,6 +8,7 @@ import msgspec
 
 from siftline_common.database import is_owned
 from siftline_edge.local_head.storage import Storage
+from siftline_edge.sources.counts import read_counts
 from siftline_edge.state import load_state, open_site
 
 
@@ -16,6 +17,13 @@ def read_status(folder: Path) -> dict[str, Any]:
         state = load_state(database)
         head = Storage(database).status()
     running = is_owned(folder)
+    inputs = read_counts(folder)
+    for counts in inputs.values():
+        if not running and counts.state == "running":  # it was killed
+            counts.state = "stopped"
+        if counts.state == "stopped":
+            counts.problem = ""
+    troubles = [f"{name}: {counts.problem}" for name, counts in inputs.items() if counts.problem]
     return {
         "site": state.invite.site,
         "running": running,
@@ -33,5 +41,6 @@ def read_status(folder: Path) -> dict[str, Any]:
         **msgspec.structs.asdict(state.counters),
         "uplink_bytes": state.counters.uplink_bytes,
         "downlink_bytes": state.counters.downlink_bytes,
-        "problems": list(state.problems.values()),
+        "inputs": msgspec.to_builtins(inputs),
+        "problems": [*state.problems.values(), *troubles],
     }

@@ -1,0 +1,229 @@
+"""The body of a request or an MQTT message, as samples or as labels."""
+
+import base64
+import binascii
+import json
+import re
+from typing import Any
+
+import msgspec
+
+from siftline_common.errors import InputError
+from siftline_common.samples.labels import label_text
+from siftline_common.samples.prepare import prepare, prepare_batch
+from siftline_common.schema import Clips, Images, Layout, Sparse, Table, plural, sample_bytes
+from siftline_edge.sources.contents import Samples, is_one_sample, read_labels, read_samples
+
+MAX_BODY_BYTES = 32_000_000
+MAX_SAMPLES = 10_000
+MAX_PREPARED_BYTES = 32_000_000
+MAX_JSON_VALUES = 2_000_000  # each takes some 60 bytes of memory, however short its text
+MAX_JSON_DEPTH = 8
+
+Pairs = list[tuple[object, object]]
+_JSON = re.compile(rb"(?:\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*[\[{]")
+_NPY = b"\x93NUMPY"
+_ONE, _MANY = ("sample", "image"), ("samples", "images")
+
+
+def _json_type(depth: int) -> Any:
+    scalar = bool | int | float | str | None
+    if depth == 0:
+        return scalar
+    inner = _json_type(depth - 1)
+    return scalar | list[inner] | dict[str, inner]  # type: ignore[valid-type]
+
+
+_DECODER = msgspec.json.Decoder(_json_type(MAX_JSON_DEPTH))
+
+
+class TooLargeError(InputError):
+    """Past a stated limit."""
+
+
+def is_json(body: bytes) -> bool:
+    """By content, as curl and MQTT clients often name no type, or the wrong one."""
+    return _JSON.match(body) is not None
+
+
+def parse_json(body: bytes) -> Any:
+    if len(body) > MAX_JSON_VALUES and sum(map(body.count, b",[{")) > MAX_JSON_VALUES:
+        raise TooLargeError(
+            f"the JSON has over {MAX_JSON_VALUES:,} values; send fewer, or images as files"
+        )
+    try:
+        try:
+            return _DECODER.decode(body)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            # Python writes NaN, and Windows a byte-order mark. The slower parser takes both.
+            return msgspec.convert(json.loads(body), _DECODER.type)
+    except (msgspec.ValidationError, RecursionError):
+        raise InputError(f"the JSON is nested more than {MAX_JSON_DEPTH} deep") from None
+    except ValueError as error:
+        raise InputError(f"the JSON is malformed: {error}") from None
+
+
+def check_count(count: int, layout: Layout) -> None:
+    most = max(1, min(MAX_SAMPLES, MAX_PREPARED_BYTES // sample_bytes(layout)))
+    if count > most:
+        raise TooLargeError(f"{count:,} samples are too many at once; send up to {most:,}")
+
+
+def samples_in(body: bytes, layout: Layout, id_column: str) -> Samples:
+    if not body:
+        raise InputError(f"the body is empty; this model takes {plural(layout)}")
+    if is_json(body):
+        return samples_in_json(parse_json(body), layout, id_column)
+    if body.startswith(_NPY):
+        return read_samples(body, ".npy", layout, id_column, lambda n: check_count(n, layout))
+    if isinstance(layout, Images):
+        return read_samples(body, ".jpg", layout, id_column)
+    if not isinstance(layout, Table | Sparse):
+        raise InputError(f"this model takes {plural(layout)}; send JSON, or a .npy file")
+    check_count(max(body.count(b"\n"), body.count(b"\r")) // 2, layout)  # before the work
+    try:
+        samples = read_samples(
+            body, ".csv" if isinstance(layout, Table) else ".svm", layout, id_column
+        )
+    except InputError as error:
+        raise InputError(f"this model takes {plural(layout)}, as JSON or text: {error}") from None
+    check_count(len(samples.inputs), layout)
+    return samples
+
+
+def samples_in_json(value: Any, layout: Layout, id_column: str) -> Samples:
+    labels = ids = None
+    if isinstance(value, dict) and (key := _key(value, _MANY, layout)):
+        items, labels, ids = value[key], value.get("labels"), value.get("ids")
+        if not isinstance(items, list):
+            raise InputError(f"{key} must be a list")
+    elif isinstance(value, list) and _is_batch(value, layout):
+        items = value
+    else:
+        sample, label, id_ = _unwrapped(value, layout, id_column)
+        return Samples(prepare(layout, sample), [label], [id_], single=True)
+    check_count(len(items), layout)
+    parts = []
+    for place, item in enumerate(items):
+        try:
+            parts.append(_unwrapped(item, layout, id_column))
+        except InputError as error:
+            raise InputError(f"sample {place}: {error}") from None
+    return Samples(
+        prepare_batch(layout, [sample for sample, _, _ in parts]),
+        [label for _, label, _ in parts] if labels is None else labels,
+        [id_ for _, _, id_ in parts] if ids is None else list(map(_id, _list(ids, "ids"))),
+    )
+
+
+def is_labels(value: Any, layout: Layout, id_column: str) -> bool:
+    """Whether a message holds labels and no sample."""
+    first = value[0] if isinstance(value, list) and value else value
+    if not isinstance(first, dict):
+        return False
+    keys = set(first)
+    has_label = bool(keys & {"label", "labels", _label_key(layout)})
+    has_id = bool(keys & {"id", "ids", id_column}) or keys == {"labels"}
+    columns = {c.name for c in layout.columns} if isinstance(layout, Table) else set()
+    entries = isinstance(layout, Sparse) and any(key.isdecimal() for key in keys)
+    return has_label and has_id and not (entries or keys & {*_ONE, *_MANY, *columns - {id_column}})
+
+
+def labels_in(body: bytes, layout: Layout, id_column: str) -> tuple[Pairs, bool]:
+    """The pairs, and whether the body was of the form that holds just one."""
+    if is_json(body):
+        return labels_in_json(parse_json(body), layout, id_column)
+    return read_labels(body, ".csv", layout, id_column), False
+
+
+def labels_in_json(value: Any, layout: Layout, id_column: str) -> tuple[Pairs, bool]:
+    single = isinstance(value, dict) and "labels" not in value
+    items = [value] if single else value
+    if isinstance(items, dict):
+        items, ids = items["labels"], items.get("ids")
+        if isinstance(items, dict):
+            items = [list(pair) for pair in items.items()]
+        elif ids is not None:
+            if len(_list(ids, "ids")) != len(_list(items, "labels")):
+                raise InputError(f"{len(ids):,} ids came with {len(items):,} labels")
+            items = [list(pair) for pair in zip(ids, items, strict=True)]
+    pairs: Pairs = []
+    for place, item in enumerate(_list(items, "labels")):
+        if isinstance(item, dict):
+            given = item.get("label", item.get(_label_key(layout)))
+            item = [item.get("id", item.get(id_column)), given]
+        try:
+            id_, label = item if isinstance(item, list) and len(item) == 2 else (None, None)
+            if _id(id_) is None or label_text(label) is None:
+                raise InputError('a label is {"id": ID, "label": CLASS}, and neither may be empty')
+        except InputError as error:
+            raise InputError(str(error) if single else f"label {place}: {error}") from None
+        pairs.append((id_, label))
+    return pairs, single
+
+
+def _is_batch(items: list[Any], layout: Layout) -> bool:
+    if not items or isinstance(items[0], dict):
+        return True
+    if isinstance(layout, Sparse):
+        return isinstance(items[0], str)
+    shape, inner = [], items
+    while isinstance(inner, list) and inner:
+        shape.append(len(inner))
+        inner = inner[0]
+    if isinstance(inner, str) and isinstance(layout, Images | Clips):
+        return len(shape) > isinstance(layout, Clips)
+    return not is_one_sample(tuple(shape), layout)
+
+
+def _unwrapped(item: Any, layout: Layout, id_column: str) -> tuple[object, object, object]:
+    """A sample, its label and its id. A row may carry both among its columns, as in a file."""
+    label = id_ = None
+    if isinstance(item, dict) and (key := _key(item, _ONE, layout)):
+        item, label, id_ = item[key], item.get("label"), item.get("id")
+    if isinstance(item, dict):
+        if not isinstance(layout, Table | Sparse):
+            raise InputError(f'this model takes {plural(layout)}; give one as {{"sample": ...}}')
+        label_keys = [_label_key(layout), _key(item, ("label",), layout)]
+        label = next((item[k] for k in label_keys if k in item), None) if label is None else label
+        id_ = item.get(id_column) if id_ is None else id_
+        if isinstance(layout, Sparse):
+            item = {key: value for key, value in item.items() if key not in ("label", id_column)}
+    elif isinstance(layout, Images):
+        item = _picture(item)
+    elif isinstance(layout, Clips) and isinstance(item, list):
+        item = list(map(_picture, item))
+    return item, label, _id(id_)
+
+
+def _picture(item: object) -> object:
+    """Text must never reach `prepare`, which would take it for a path on this machine."""
+    if not isinstance(item, str):
+        return item
+    text = item.partition(",")[2] if item.startswith("data:") else item
+    try:
+        return base64.b64decode(text.replace("\n", "").replace("\r", ""), validate=True)
+    except (binascii.Error, ValueError):
+        raise InputError("an image in JSON is a file in base64, or an array of pixels") from None
+
+
+def _key(item: dict[str, Any], keys: tuple[str, ...], layout: Layout) -> str | None:
+    """The first of `keys` that `item` has, and not as one of a table's columns."""
+    columns = layout.columns if isinstance(layout, Table) else ()
+    return next((k for k in keys if k in item and all(c.name != k for c in columns)), None)
+
+
+def _label_key(layout: Layout) -> str:
+    return (isinstance(layout, Table) and layout.label_column) or "label"
+
+
+def _id(id_: object) -> object:
+    if isinstance(id_, list | dict | bool):
+        raise InputError("an id is a text or a number")
+    return None if id_ == "" else id_
+
+
+def _list(value: object, what: str) -> list[Any]:
+    if not isinstance(value, list):
+        raise InputError(f"{what} must be a list")
+    return value
