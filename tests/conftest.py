@@ -1,12 +1,13 @@
+import getpass
 import os
 import shutil
-import socket
 import subprocess
+from contextlib import ExitStack
 
 import pytest
 
 from siftline_central.brokers.embedded import free_port
-from tests.rigs import Rig, wait_until
+from tests.rigs import Rig, listens, wait_until
 
 
 def _program(name):
@@ -22,24 +23,37 @@ def chromium():
     return _program("chromium")
 
 
+@pytest.fixture(scope="session")
+def mosquitto_program():
+    return _program("mosquitto")
+
+
 @pytest.fixture
-def mosquitto(tmp_path_factory):
-    """The port of a Mosquitto on loopback."""
-    port = free_port()
-    config = tmp_path_factory.mktemp("mosquitto") / "mosquitto.conf"
-    config.write_text(f"listener {port} 127.0.0.1\nallow_anonymous true\nset_tcp_nodelay true\n")
+def start_mosquitto(tmp_path_factory, mosquitto_program):
+    """Starts a Mosquitto on a port of loopback, with these further lines of config."""
+    with ExitStack() as brokers:
 
-    def listens():
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
+        def start(port, *lines):
+            config = tmp_path_factory.mktemp("mosquitto") / "mosquitto.conf"
+            first = (
+                f"user {getpass.getuser()}",
+                "set_tcp_nodelay true",
+                f"listener {port} 127.0.0.1",
+            )
+            config.write_text("\n".join([*first, *lines, ""]))
+            command = [mosquitto_program, "-c", config]
+            broker = brokers.enter_context(subprocess.Popen(command, stderr=subprocess.DEVNULL))
+            brokers.callback(broker.terminate)
+            wait_until(lambda: listens(port))
 
-    command = [_program("mosquitto"), "-c", config]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as broker:
-        try:
-            wait_until(listens)
-            yield port
-        finally:
-            broker.terminate()
+        yield start
+
+
+@pytest.fixture
+def mosquitto(start_mosquitto):
+    """The port of a Mosquitto that lets anyone in."""
+    start_mosquitto(port := free_port(), "allow_anonymous true")
+    return port
 
 
 @pytest.fixture

@@ -163,6 +163,7 @@ def anchored(settings: Settings, folder: Path) -> Settings:
         retraining=replace(retraining, policy=relative_to(folder, retraining.policy)),
         drift=replace(drift, detector=relative_to(folder, drift.detector)),
         model=settings.model.anchored(folder),
+        broker=settings.broker.anchored(folder),
         synopsis=replace(settings.synopsis, kind=relative_to(folder, settings.synopsis.kind)),
         tuning=replace(settings.tuning, score=relative_to(folder, settings.tuning.score)),
     )

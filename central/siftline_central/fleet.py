@@ -18,7 +18,7 @@ from siftline_central.config import ProjectSettings
 from siftline_central.decisions.budgets import parts
 from siftline_central.store.commands import AddSite, SetSite
 from siftline_central.store.database import Store
-from siftline_central.store.sites import Site
+from siftline_central.store.sites import Site, keys_by_address
 from siftline_common.config import changed_settings
 from siftline_common.errors import InputError, ProtocolError
 from siftline_common.protocol.framing import Topics, publish_bytes
@@ -105,9 +105,8 @@ class Fleet:
         self._roster_changed = True
 
     def revoke(self, name: str) -> None:
-        """What the site has sent stays. Nothing waits for it any more."""
         site = self._find(name)
-        site.revoked, site.heard_at, site.drifting = True, None, False
+        site.revoke()
         self.touch(site)
         self._roster_changed = True
 
@@ -231,7 +230,7 @@ class Fleet:
         """Once for all the sites that a step has added or revoked."""
         if self._roster_changed:
             self._roster_changed = False
-            self.admitted = {site.address: site.key for site in self.sites if not site.revoked}
+            self.admitted = keys_by_address(self.sites)
             self.direct(now)
 
     def _fleet_parts(self) -> dict[int, str]:

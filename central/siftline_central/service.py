@@ -9,18 +9,18 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
-from siftline_central.brokers.embedded import start_broker
+from siftline_central.brokers.access import coordinator_endpoint
+from siftline_central.brokers.kept import KeptBroker
 from siftline_central.config import ProjectSettings
 from siftline_central.core import CoordinatorCore, Event
 from siftline_central.jobs import CancelJob, Interim, Job, JobFailed, JobNews, TrainJob, TuneJob
 from siftline_central.store import database
 from siftline_central.store.database import Store
+from siftline_central.store.sites import keys_by_address
 from siftline_central.training.features import FeatureCache
 from siftline_central.training.remembering import RememberingLoader
 from siftline_common.children import Child
-from siftline_common.errors import SiftlineError
 from siftline_common.mqtt import MqttTransport
-from siftline_common.protocol.framing import Broker
 from siftline_common.transport import LinkEvent, Received
 
 log = logging.getLogger(__name__)
@@ -84,9 +84,11 @@ def serve(
         store = resources.enter_context(closing(Store(folder / database.FILE)))
         broker = None
         if online and not settings.broker.url:
-            broker = resources.enter_context(closing(_KeptBroker(settings.broker.port)))
+            admitted = keys_by_address(store.sites.all())
+            broker = KeptBroker(folder, settings.broker, store.identity, admitted)
+            resources.callback(broker.close)
         if online:
-            log.info("serving through %s", Broker.from_url(settings.broker.effective_url))
+            log.info("serving through %s", settings.broker.address)
         while not done():
             try:
                 _serve_core(folder, store, settings, done, broker, online, wall, pulse)
@@ -100,35 +102,12 @@ def serve(
                     time.sleep(_POLL_S)
 
 
-class _KeptBroker:
-    """The embedded broker, started again if it dies."""
-
-    def __init__(self, port: int) -> None:
-        self._port = port
-        self._child = start_broker(port)
-        self._retry_at = 0.0
-
-    def poll(self) -> None:
-        if self._child.exit_code is None or time.monotonic() < self._retry_at:
-            return
-        log.warning("the embedded broker ended; starting it again")
-        self.close()
-        try:
-            self._child = start_broker(self._port)
-        except SiftlineError as error:
-            log.error("%s", error)
-            self._retry_at = time.monotonic() + _RECOVERY_S
-
-    def close(self) -> None:
-        self._child.close()
-
-
 def _serve_core(
     folder: Path,
     store: Store,
     settings: ProjectSettings,
     done: Callable[[], bool],
-    broker: _KeptBroker | None,
+    broker: KeptBroker | None,
     online: bool,
     wall: Callable[[], float],
     pulse: Callable[[bool], None],
@@ -143,7 +122,7 @@ def _serve_core(
     core = CoordinatorCore(
         store, settings, time.monotonic(), random.Random(), deciding=online, load_model=load_model
     )
-    endpoint = core.topics.coordinator(Broker.from_url(settings.broker.effective_url))
+    endpoint = coordinator_endpoint(settings.broker, store.identity)
     with (
         closing(MqttTransport(endpoint, hear)) as transport,
         closing(Trainer(folder / database.FILE, inbox.put)) as trainer,
@@ -160,7 +139,7 @@ def _serve_core(
             pulse(core.connected)
             trainer.poll()
             if broker:
-                broker.poll()
+                broker.poll(core.admitted)
             events = []
             with suppress(queue.Empty):
                 events.append(inbox.get(timeout=_POLL_S))

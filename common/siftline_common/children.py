@@ -35,6 +35,11 @@ class Child:
         threading.Thread(target=self._listen, args=(decoder, listener), daemon=True).start()
 
     @property
+    def pid(self) -> int:
+        """Also that of its process group."""
+        return self._process.pid
+
+    @property
     def exit_code(self) -> int | None:
         return self._process.poll()
 
@@ -67,7 +72,8 @@ class Child:
 class Parent(Generic[Request]):
     """The child's side. It takes stdout for replies, and sends what else is printed to stderr."""
 
-    def __init__(self, requests: Any) -> None:
+    def __init__(self, requests: Any, at_end: Callable[[], None] = lambda: None) -> None:
+        self._at_end = at_end
         self._replies = os.fdopen(os.dup(1), "wb")
         os.dup2(2, 1)
         self._requests: queue.SimpleQueue[Request] = queue.SimpleQueue()
@@ -87,4 +93,7 @@ class Parent(Generic[Request]):
             for line in os.fdopen(os.dup(0), "rb"):
                 self._requests.put(msgspec.json.decode(line, type=requests))
         finally:
-            os._exit(0)
+            try:
+                self._at_end()
+            finally:
+                os._exit(0)

@@ -2,6 +2,7 @@
 
 import socket
 import ssl
+import tempfile
 import threading
 from typing import Any
 
@@ -89,7 +90,7 @@ class _Connection:
         broker = self._endpoint.broker
         try:
             if broker.tls:
-                self._client.tls_set()
+                self._client.tls_set_context(tls_context(broker))
             self._client.username_pw_set(broker.username, broker.password)
             self._client.connect(broker.host, broker.port, framing.KEEPALIVE_S)
         except (OSError, ValueError) as error:
@@ -139,6 +140,16 @@ class _Connection:
     def _tell(self, event: LinkEvent) -> None:
         if not self._over:
             self._listener(event)
+
+
+def tls_context(broker: framing.Broker) -> ssl.SSLContext:
+    context = ssl.create_default_context(cadata=broker.ca or None)
+    if broker.certificate:
+        with tempfile.NamedTemporaryFile("w") as file:  # ssl reads a key from a file only
+            file.write(broker.certificate)
+            file.flush()
+            context.load_cert_chain(file.name, password="")  # or OpenSSL asks at the terminal
+    return context
 
 
 def _send_at_once(opened: Any) -> None:

@@ -6,7 +6,8 @@ from unittest.mock import Mock
 
 import pytest
 
-from siftline_central.brokers.embedded import free_port, start_broker
+from siftline_central.brokers.embedded import free_port
+from siftline_central.brokers.kept import start_embedded
 from siftline_common.errors import SiftlineError
 from siftline_common.mqtt import MqttTransport
 from siftline_common.protocol import framing
@@ -90,7 +91,7 @@ class Real(Network):
 @pytest.fixture(scope="module")
 def embedded():
     port = free_port()
-    with closing(start_broker(port)):
+    with closing(start_embedded(port)):
         yield port
 
 
@@ -184,4 +185,4 @@ def test_a_goodbye_is_counted_when_pahos_thread_sends_it_and_ends_at_once(mosqui
 
 def test_the_embedded_broker_names_a_port_that_is_taken(embedded):
     with pytest.raises(SiftlineError, match=f"port {embedded}.*in use"):
-        start_broker(embedded)
+        start_embedded(embedded)

@@ -1,26 +1,46 @@
-"""The `[broker]` settings."""
+"""The `[broker]` settings. There are three kinds: embedded, served by us, and somebody else's."""
 
 import re
+import shutil
+from pathlib import Path
 from typing import Annotated
 
 import msgspec
+from msgspec.structs import replace
 
-from siftline_central.brokers.embedded import free_port
+from siftline_central.brokers.embedded import HOST, free_port
 from siftline_common.config import about, check_quantity
 from siftline_common.errors import InputError
 from siftline_common.protocol.framing import Broker
 from siftline_common.units import parse_duration
 
+_FILES = ("ca", "certificate", "key")
+
 
 class BrokerSettings(msgspec.Struct, frozen=True):
+    serve: Annotated[
+        str,
+        about(
+            "HOST or HOST:PORT. The coordinator runs Mosquitto, with TLS and a login for each "
+            "site, and sites reach it there. After a change in this section, invite sites again."
+        ),
+    ] = ""
+    listen: Annotated[str, about("With serve: the one address to listen on, in place of all.")] = ""
     url: Annotated[
         str,
         about(
-            "mqtt://HOST:PORT or mqtts://HOST:PORT. Left empty, the coordinator runs a broker of "
-            "its own, for this machine only. After a change in this section, invite sites again."
+            "A broker that exists: mqtts://USER:PASSWORD@HOST:PORT. With neither this nor serve, "
+            "the coordinator runs an embedded broker, for this machine only."
         ),
     ] = ""
-    port: Annotated[int, about("The port of the coordinator's own broker.", ge=0, le=65535)] = 0
+    ca: Annotated[str, about("With url: a PEM file of authorities, in place of the system's.")] = ""
+    certificate: Annotated[str, about("With url: the coordinator's client certificate.")] = ""
+    key: Annotated[str, about("Its private key, unless that is in the same file.")] = ""
+    client_id: Annotated[str, about("With url: the coordinator's, if the broker fixes it.")] = ""
+    allow_plain: Annotated[
+        bool, about("Whether mqtt:// may reach another machine, with logins in clear text.")
+    ] = False
+    port: Annotated[int, about("The port of the embedded broker.", ge=0, le=65535)] = 0
     prefix: Annotated[str, about("The first levels of every topic.")] = "sl"
     leeway: Annotated[
         str,
@@ -32,8 +52,16 @@ class BrokerSettings(msgspec.Struct, frozen=True):
 
     def __post_init__(self) -> None:
         check_quantity(self, "leeway", parse_duration)
-        if self.url:
-            Broker.from_url(self.url)
+        if self.url and self.serve:
+            raise InputError("give a broker that exists (url) or one to run (serve), not both")
+        for name in (*_FILES, "client_id"):
+            if getattr(self, name) and not self.url:
+                raise InputError(f"{name} goes with the url of a broker that exists")
+        if self.listen and not self.serve:
+            raise InputError("listen goes with serve")
+        if self.listen and not re.fullmatch(r"[\w.:-]+", self.listen, re.ASCII):
+            raise InputError(f"listen: {self.listen!r} is not an address")
+        self.check_safe(self.address)
         if not re.fullmatch(r"[\w.:-]+(/[\w.:-]+)*", self.prefix) or len(self.prefix.encode()) > 64:
             raise InputError(
                 f"prefix {self.prefix!r} must be up to 64 letters, digits and . : _ - in levels "
@@ -45,16 +73,55 @@ class BrokerSettings(msgspec.Struct, frozen=True):
         return parse_duration(self.leeway)
 
     @property
-    def effective_url(self) -> str:
-        return self.url or f"mqtt://127.0.0.1:{self.port}"
+    def address(self) -> Broker:
+        """Where sites find the broker. A login in `url` is the coordinator's own."""
+        if not self.serve:
+            return Broker.from_url(self.url) if self.url else Broker(HOST, self.port)
+        if not re.fullmatch(r"([\w.-]+|\[[\da-fA-F:]+\])(:\d+)?", self.serve, re.ASCII):
+            raise InputError("serve: write HOST or HOST:PORT, such as hub.example.com:8883")
+        broker = Broker.from_url(f"mqtts://{self.serve}")
+        if broker.host in ("0.0.0.0", "::"):
+            raise InputError("serve: give the name or address by which sites reach this machine")
+        return broker
+
+    @property
+    def listen_address(self) -> str:
+        """Empty for every interface."""
+        address = self.address
+        return self.listen or (address.host if address.on_this_machine else "")
+
+    def check_safe(self, broker: Broker) -> None:
+        if not (broker.tls or broker.on_this_machine or self.allow_plain):
+            raise InputError(
+                f"{broker} is another machine, and has no TLS; use mqtts://, or choose plain MQTT "
+                "with the setting broker.allow_plain=true"
+            )
 
     def check_complete(self) -> None:
-        if not (self.url or self.port):
-            raise InputError("under [broker], give a url, or a port for the embedded broker")
+        if not (self.url or self.serve or self.port):
+            raise InputError("under [broker], give serve, url, or a port for the embedded broker")
+
+    def anchored(self, folder: Path) -> "BrokerSettings":
+        paths = {name: str(folder / path) for name in _FILES if (path := getattr(self, name))}
+        return replace(self, **paths)
 
 
 def settled(broker: BrokerSettings) -> BrokerSettings:
-    """With what `init` decides once for the life of a project."""
-    return (
-        broker if broker.url or broker.port else msgspec.structs.replace(broker, port=free_port())
-    )
+    """With what `init` decides once, after checking what `run` will need."""
+    from siftline_central.brokers.access import existing_broker
+
+    if broker.serve:
+        find_mosquitto()
+    elif broker.url:
+        existing_broker(broker)
+    elif not broker.port:
+        return replace(broker, port=free_port())
+    return broker
+
+
+def find_mosquitto() -> str:
+    # Debian puts it in /usr/sbin, which is not on an ordinary user's PATH.
+    path = shutil.which("mosquitto") or shutil.which("mosquitto", path="/usr/sbin:/usr/local/sbin")
+    if path is None:
+        raise InputError("broker.serve needs Mosquitto 2; on Debian, apt install mosquitto")
+    return path

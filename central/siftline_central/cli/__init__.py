@@ -2,7 +2,7 @@
 
 import click
 
-from siftline_central.cli import init, releases, run, samples, sites, status
+from siftline_central.cli import init, releases, run, samples, sites, status, upkeep
 from siftline_common import console
 
 
@@ -12,5 +12,5 @@ def main() -> None:
     """Coordinate a fleet: store what sites send, retrain, and release."""
 
 
-for _module in (init, sites, run, status, releases, samples):
+for _module in (init, sites, run, status, releases, samples, upkeep):
     main.commands.update(_module.commands.commands)

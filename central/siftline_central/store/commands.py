@@ -1,6 +1,7 @@
 """Operators' commands, and the durable queue in which they wait for the folder's owner."""
 
 import sqlite3
+from collections.abc import Iterable
 
 import msgspec
 
@@ -93,6 +94,11 @@ class CommandQueue:
             return int(
                 self._database.execute(query, [msgspec.msgpack.encode(command)]).fetchall()[0][0]
             )
+
+    def submit_all(self, commands: Iterable[Command]) -> None:
+        with self._database:
+            rows = ([msgspec.msgpack.encode(command)] for command in commands)
+            self._database.executemany("INSERT INTO commands (command) VALUES (?)", rows)
 
     def open_after(self, number: int) -> list[tuple[int, Command]]:
         query = "SELECT number, command FROM commands WHERE outcome IS NULL AND number > ?"

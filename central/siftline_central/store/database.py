@@ -47,7 +47,7 @@ CREATE INDEX commands_open ON commands (number) WHERE outcome IS NULL
 
 
 class Identity(msgspec.Struct, frozen=True):
-    """What never changes about a project."""
+    """What a project is. Only `rekey` changes any of it."""
 
     project: str
     signing_key: bytes
@@ -86,6 +86,10 @@ class Store:
         self.journal = Journal(database)
         self.studies = studies.StudyStore(database)
         self.commands = CommandQueue(database)
+
+    def save_identity(self, identity: Identity) -> None:
+        self.identity, content = identity, msgspec.msgpack.encode(identity)
+        self.transaction.execute("UPDATE project SET identity = ?", [content])
 
     def close(self) -> None:
         self.transaction.close()

@@ -1,7 +1,7 @@
 """What the coordinator knows of each site: its record, its reports, and its unfinished parcels."""
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import msgspec
 from msgspec.structs import replace
@@ -79,6 +79,10 @@ class Site(msgspec.Struct):
             project, budget=budget or project.budget, selector=selector or project.selector
         )
 
+    def revoke(self) -> None:
+        """What it has sent stays. Nothing waits for it any more."""
+        self.revoked, self.heard_at, self.drifting = True, None, False
+
     def count_uplink(self, size_bytes: int, wall: float) -> None:
         self.uplink_bytes += size_bytes
         if (hour := int(wall // 3600)) not in self.hourly_bytes:
@@ -109,6 +113,11 @@ class Site(msgspec.Struct):
     def cloned(self) -> bool:
         """A late packet from before a restart alternates twice. Two live agents go on."""
         return self.alternations > 4
+
+
+def keys_by_address(sites: Iterable[Site]) -> dict[str, bytes]:
+    """Of those that are not revoked."""
+    return {site.address: site.key for site in sites if not site.revoked}
 
 
 class SiteStore:

@@ -1,7 +1,8 @@
 """Topics, and the sizes of whole MQTT 3.1.1 packets."""
 
+import ipaddress
 from dataclasses import dataclass
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from siftline_common.errors import InputError
 
@@ -15,11 +16,15 @@ SUBACK_BYTES = 5
 
 @dataclass(frozen=True)
 class Broker:
+    """`ca` replaces the system's authorities, and `certificate` holds its key too. Both are PEM."""
+
     host: str
     port: int
     tls: bool = False
     username: str | None = None
     password: str | None = None
+    ca: str = ""
+    certificate: str = ""
 
     @classmethod
     def from_url(cls, url: str) -> "Broker":
@@ -38,8 +43,21 @@ class Broker:
         ):
             raise problem
         tls = parts.scheme == "mqtts"
-        login = [part and unquote(part) for part in (parts.username, parts.password)]
-        return cls(parts.hostname, port or (8883 if tls else 1883), tls, *login)
+        username, password = (part and unquote(part) for part in (parts.username, parts.password))
+        return cls(parts.hostname, port or (8883 if tls else 1883), tls, username, password)
+
+    @property
+    def url(self) -> str:
+        """With the login, which `repr` leaves out."""
+        login = ":".join(quote(p, safe="") for p in (self.username, self.password) if p is not None)
+        return repr(self).replace("://", f"://{login}@") if login else repr(self)
+
+    @property
+    def on_this_machine(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
 
     def __repr__(self) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host
@@ -82,11 +100,11 @@ class Topics:
     def down(self, address: str) -> str:
         return f"{self.prefix}/{self.project}/d/{address}"
 
-    def site(self, broker: Broker, address: str) -> Endpoint:
-        return Endpoint(broker, f"sl-{self.project}-{address}", self.down(address))
+    def site(self, broker: Broker, address: str, client_id: str = "") -> Endpoint:
+        return Endpoint(broker, client_id or f"sl-{self.project}-{address}", self.down(address))
 
-    def coordinator(self, broker: Broker) -> Endpoint:
-        return Endpoint(broker, f"sl-{self.project}-central", self.up("+"))
+    def coordinator(self, broker: Broker, client_id: str = "") -> Endpoint:
+        return Endpoint(broker, client_id or f"sl-{self.project}-central", self.up("+"))
 
 
 def publish_bytes(topic: str, payload_bytes: int) -> int:

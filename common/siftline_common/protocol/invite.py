@@ -1,6 +1,7 @@
 """The invite: all that a site needs to join a project. It holds the site's secret key."""
 
 import codecs
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Literal
@@ -39,6 +40,9 @@ class Invite(msgspec.Struct, frozen=True):
     key: Key
     coordinator_key: Key
     settings: SiteSettings
+    client_id: str = ""
+    ca: str = ""
+    certificate: str = ""
     model: FirstModel | None = None
 
     def __post_init__(self) -> None:
@@ -58,7 +62,8 @@ class Invite(msgspec.Struct, frozen=True):
 
     @property
     def endpoint(self) -> Endpoint:
-        return self.topics.site(Broker.from_url(self.broker), self.address)
+        broker = replace(Broker.from_url(self.broker), ca=self.ca, certificate=self.certificate)
+        return self.topics.site(broker, self.address, self.client_id)
 
     def write(self, path: Path) -> None:
         write_private(path, msgspec.json.format(msgspec.json.encode(self)) + b"\n")

@@ -1,0 +1,44 @@
+"""Backing a project up, and replacing its keys."""
+
+import secrets
+import shutil
+import sqlite3
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from siftline_central import config
+from siftline_central.project import open_store
+from siftline_central.store import database
+from siftline_common.database import own_folder
+from siftline_common.errors import InputError
+from siftline_common.protocol.sealing import KEY_BYTES
+
+
+def back_up(folder: Path, out: Path) -> None:
+    """Make `out` a project as `folder` is at this moment. It appears whole, or not at all."""
+    if out.exists():
+        raise InputError(f"{out} exists; name a new folder, so that no backup is overwritten")
+    if not out.parent.is_dir():
+        raise InputError(f"{out}: name a new folder in one that exists")
+    with open_store(folder) as store, tempfile.TemporaryDirectory(dir=out.parent) as scratch:
+        draft = Path(scratch) / "backup"
+        draft.mkdir(mode=0o700)
+        shutil.copy(folder / config.FILE, draft)
+        (draft / database.FILE).touch(mode=0o600)
+        with closing(sqlite3.connect(draft / database.FILE)) as copy:
+            store.transaction.backup(copy)  # in one step: one snapshot, and no writer waits
+        draft.rename(out)
+
+
+def replace_keys(folder: Path) -> int:
+    """Give the project a new signing key, and revoke every site. Returns how many those are."""
+    with open_store(folder) as store, own_folder(folder), store.transaction:
+        store.save_identity(replace(store.identity, signing_key=secrets.token_bytes(KEY_BYTES)))
+        sites = [site for site in store.sites.all() if not site.revoked]
+        for site in sites:
+            site.revoke()
+            store.sites.save(site)
+    return len(sites)
