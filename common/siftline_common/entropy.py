@@ -140,11 +140,14 @@ def code_integers(coder: Coder, values: Array, sizes: Sequence[int] | Array) -> 
     scales = np.minimum(lengths.round(), _SCALES - 1).astype(np.int64)
     scales = _code_waves(coder, np.full((1, _SCALES), ONE // 8), np.zeros_like(scales), scales)
     bins = np.searchsorted(_BIN_STARTS, folded, "right") - 1
-    bins = _code_waves(coder, _prior().copy(), scales[runs], bins)
+    used, contexts = np.unique(scales, return_inverse=True)
+    bins = _code_waves(coder, _prior()[used], contexts[runs], bins)
 
     known, folded = folded - _BIN_STARTS[bins], _BIN_STARTS[bins]
     for shift in range(0, 64, _BITS):
         rows = np.flatnonzero(_BIN_BITS[bins] > shift)
+        if len(rows) == 0:
+            break
         lengths = np.minimum(_BIN_BITS[bins[rows]] - shift, _BITS)
         folded[rows] += coder.bits(lengths, known[rows] >> shift & (_TOTAL - 1)) << shift
     return np.asarray((folded >> 1) ^ -(folded & 1))

@@ -1,6 +1,7 @@
 """The agent as a library: the shell that joins the core to threads, the clock and MQTT."""
 
 import atexit
+import functools
 import logging
 import os
 import random
@@ -12,6 +13,8 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
 from siftline_common.config import load_settings
 from siftline_common.database import own_folder
 from siftline_common.errors import InputError, SiftlineError
@@ -20,7 +23,7 @@ from siftline_common.plugins import relative_to
 from siftline_common.protocol.invite import Invite
 from siftline_common.release.runtime import Model
 from siftline_common.samples.prepare import label_text, prepare, prepare_batch
-from siftline_common.schema import MAX_LABEL_CHARACTERS, Array, Schema
+from siftline_common.schema import MAX_CLASSES, MAX_LABEL_CHARACTERS, Array, Schema
 from siftline_common.transport import Transport
 from siftline_edge import settings as own_settings
 from siftline_edge.core import AgentCore, Event, first_sample_id
@@ -36,6 +39,10 @@ from siftline_edge.status import read_status
 
 log = logging.getLogger(__name__)
 _RECOVERY_S = 5.0
+# The label window streams through the database. It must not push the spool out of the cache, and
+# the pages that it frees are filled again at once, so some builds' wiping of them is wasted.
+_TUNING = "PRAGMA cache_size = -8000; PRAGMA wal_autocheckpoint = 3500; PRAGMA secure_delete = FAST"
+_PLAIN_LABELS = str, int, np.integer
 
 
 class NoModelError(SiftlineError, TimeoutError):
@@ -80,6 +87,7 @@ class Agent:
         with ExitStack() as resources:
             resources.callback(own_folder(folder).release)
             database = resources.enter_context(closing(open_site(folder, invited)))
+            database.executescript(_TUNING)
             return cls(folder, database, chosen, selector, clock, resources)
 
     def __init__(
@@ -144,7 +152,7 @@ class Agent:
         """Answer one sample. `id` is the caller's own name for it, for labelling it later."""
         model = self._serving()
         inputs = prepare(model.schema.layout, sample)
-        labels = None if label is None else [label_text(label)]
+        labels = None if label is None else [_label_text(label)]
         return self._answer(model, inputs, labels, None if id is None else [_id_text(id)])[0]
 
     def predict_batch(
@@ -157,7 +165,7 @@ class Agent:
         """Answer many samples, faster than one by one. Single labels and ids may be None."""
         model = self._serving()
         inputs = prepare_batch(model.schema.layout, samples)
-        texts = _one_each("labels", labels, len(inputs), label_text)
+        texts = _one_each("labels", labels, len(inputs), _label_text)
         names = _one_each("ids", ids, len(inputs), _id_text)
         return self._answer(model, inputs, texts, names) if len(inputs) else []
 
@@ -171,7 +179,7 @@ class Agent:
         """`label` for many (id, label) pairs. They are on disk when this returns."""
         pairs = []
         for id_, label in labels.items() if isinstance(labels, Mapping) else labels:
-            if (text := label_text(label)) is None:
+            if (text := _label_text(label)) is None:
                 raise InputError(f"the label for {id_!r} is empty")
             pairs.append((_id_text(id_), text))
         return self._inbox.ask(lambda core: core.label(pairs)).result()
@@ -286,10 +294,19 @@ def _one_each(
         return None
     if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
         raise InputError(f"give a list of {what}, one for each sample")
+    if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "iuU":
+        values = values.tolist()
     texts = [None if value is None else as_text(value) for value in values]
     if len(texts) != count:
         raise InputError(f"{count} samples came with {len(texts)} {what}")
     return texts
+
+
+_usual_label_text = functools.lru_cache(MAX_CLASSES, typed=True)(label_text)
+
+
+def _label_text(label: object) -> str | None:
+    return _usual_label_text(label) if isinstance(label, _PLAIN_LABELS) else label_text(label)
 
 
 def _id_text(id_: object) -> str:

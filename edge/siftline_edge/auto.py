@@ -17,9 +17,8 @@ traffic, the less a ranking tells, so the more a draw and freshness weigh in. La
 import numpy as np
 
 from siftline_common.schema import Array
-from siftline_common.summaries.points import project
-from siftline_edge.batch import UNKNOWN_CLASS, UNLABELLED, Batch
-from siftline_edge.neighbours import RIGHT, Memory, covered, drift
+from siftline_edge.batch import UNKNOWN_CLASS, Batch
+from siftline_edge.neighbours import RIGHT, Memory, covered, drift, lift
 
 _REMEMBERED = 512
 _PAGE = 128  # samples compared at a time
@@ -61,19 +60,17 @@ class Auto:
         values = self._own_values(batch, chances, first, second, doubt)
         leeway = np.where(batch.labels == UNKNOWN_CLASS, 0, min(usual_doubt, _MOST_LEEWAY))
         stale = (batch.ids < self._fresh_ids.start) | (batch.ids >= self._fresh_ids.stop)
-        freshness = 1 - leeway * stale
-        points = project(batch.embeddings)
-        missed = np.where(batch.labels == first, RIGHT, batch.labels)
-        for start in range(0, len(batch), _PAGE):
-            page = slice(start, start + _PAGE)
-            ids, known = batch.ids[page], np.flatnonzero(batch.labels[page] != UNLABELLED)
-            if batch.revisit:
-                self._labelled.forget(ids)
-                self._promising.forget(ids)
-            self._labelled.add(ids[known], points[page][known], missed[page][known])
-            values[page] = np.maximum(values[page], drift(self._labelled, points[page], known))
-            values[page] *= freshness[page]
-            values[page] = self._less_copies(ids, points[page], values[page], usual_doubt)
+        points = None
+        if batch.revisit:
+            self._promising.forget(batch.ids)
+        if len(self._labelled.ids) or batch.labelled.any():
+            points = lift(batch.embeddings)
+            values = np.maximum(values, self._drift(batch, points, first))
+        values *= 1 - leeway * stale
+        # Only samples of about the usual value or more are worth comparing and remembering.
+        rows = np.flatnonzero(values >= 0.99 * usual_doubt)
+        points = lift(batch.embeddings[rows]) if points is None else points[rows]
+        values[rows] = self._less_copies(batch.ids[rows], points, values[rows])
         values *= batch.draws ** (leeway / (1 - leeway))
         return values if batch.costs is None else values / batch.costs
 
@@ -105,15 +102,27 @@ class Auto:
         values = np.maximum(values, (batch.labels == second) * rarity[second])
         return np.where(batch.labels == UNKNOWN_CLASS, _UNKNOWN_VALUE, values)
 
-    def _less_copies(self, ids: Array, points: Array, values: Array, usual: float) -> Array:
-        """Only samples of about the usual value or more are worth comparing and remembering."""
-        rows = np.flatnonzero(values >= 0.99 * usual)
-        if len(rows) == 0:
-            return values
-        self._promising.add(ids[rows], points[rows], values[rows])
+    def _drift(self, batch: Batch, points: Array, predicted: Array) -> Array:
+        missed = np.where(batch.labels == predicted, RIGHT, batch.labels)
+        agreement, labelled = np.zeros(len(batch)), batch.labelled
+        for page in _pages(len(batch)):
+            ids, known = batch.ids[page], np.flatnonzero(labelled[page])
+            if batch.revisit:
+                self._labelled.forget(ids)
+            self._labelled.add(ids[known], points[page][known], missed[page][known])
+            agreement[page] = drift(self._labelled, points[page], known)
+        return agreement
+
+    def _less_copies(self, ids: Array, points: Array, values: Array) -> Array:
         overlap = np.zeros(len(ids))
-        overlap[rows] = np.minimum(covered(self._promising, ids[rows], points[rows]), values[rows])
-        return values - (1 - _COPY_VALUE) * overlap
+        for page in _pages(len(ids)):
+            self._promising.add(ids[page], points[page], values[page])
+            overlap[page] = covered(self._promising, ids[page], points[page])
+        return np.asarray(values - (1 - _COPY_VALUE) * np.minimum(overlap, values))
+
+
+def _pages(count: int) -> list[slice]:
+    return [slice(start, start + _PAGE) for start in range(0, count, _PAGE)]
 
 
 def _contest(chances: Array) -> tuple[Array, Array, Array]:

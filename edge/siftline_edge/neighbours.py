@@ -3,7 +3,7 @@
 import numpy as np
 
 from siftline_common.schema import Array
-from siftline_common.summaries.points import product, squared_lengths
+from siftline_common.summaries.points import product, project, squared_lengths
 
 RIGHT = -1  # the note on a sample whose label the model had predicted
 
@@ -16,31 +16,41 @@ _BURST = 32  # samples
 _RESOLUTION = 0.005  # of a point's squared length; nothing nearer is ordinary, whatever the crowd
 
 
+def lift(embeddings: Array) -> Array:
+    """Points, each followed by its squared length and a 1. One product then gives distances."""
+    points = project(embeddings)
+    lifted = np.ones((len(points), points.shape[1] + 2), np.float32)
+    lifted[:, :-2], lifted[:, -2] = points, squared_lengths(points)
+    return lifted
+
+
 class Memory:
-    """The last `capacity` points, each with its sample's id and one number, its note."""
+    """The last `capacity` lifted points, each with its sample's id and one number, its note."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self.ids: Array = np.empty(0, np.int64)
-        self.points: Array = np.empty((0, 0), np.float32)
         self.notes: Array = np.empty(0, np.float32)
+        self._columns: Array = np.empty((0, 0), np.float32)  # −2 × point, 1, squared length
 
     def add(self, ids: Array, points: Array, notes: Array) -> None:
         last = slice(-self._capacity, None)
-        self.points = np.concatenate([self.points, points])[last] if len(self.ids) else points[last]
+        columns = -2 * points.T
+        columns[-2], columns[-1] = 1, points[:, -2]
+        if len(self.ids):
+            columns = np.concatenate([self._columns, columns], axis=1)
+        self._columns = columns[:, last]
         self.notes = np.concatenate([self.notes, notes], dtype=np.float32)[last]
         self.ids = np.concatenate([self.ids, ids])[last]
 
     def forget(self, ids: Array) -> None:
         kept = ~np.isin(self.ids, ids)
-        self.ids, self.points, self.notes = self.ids[kept], self.points[kept], self.notes[kept]
+        self.ids, self.notes = self.ids[kept], self.notes[kept]
+        self._columns = self._columns[:, kept]
 
     def distances(self, points: Array) -> Array:
         """Squared, N×remembered."""
-        distances = product(-2 * points, self.points.T)
-        distances += squared_lengths(self.points)
-        distances += squared_lengths(points)[:, None]
-        return distances
+        return product(points, self._columns)
 
 
 def drift(labelled: Memory, points: Array, own: Array) -> Array:
@@ -61,6 +71,8 @@ def drift(labelled: Memory, points: Array, own: Array) -> Array:
     nearest = _take_nearest(distances)
     # Most points lie next to a right answer, and need no closer look.
     rows = np.flatnonzero(labelled.notes[nearest] != RIGHT)
+    if len(rows) == 0:
+        return agreement
     distances = distances[rows]
     voters = [nearest[rows], *(_take_nearest(distances) for _ in range(_VOTERS - 1))]
     votes = labelled.notes[np.array(voters)]
@@ -91,7 +103,7 @@ def covered(promising: Memory, ids: Array, points: Array) -> Array:
     distances = promising.distances(points)
     rank = min(_CROWD, len(promising.ids) // 2)
     ordinary = np.partition(distances, rank, axis=1)[:, rank]
-    ordinary = np.maximum(ordinary, _RESOLUTION * squared_lengths(points) + 1e-12)
+    ordinary = np.maximum(ordinary, _RESOLUTION * points[:, -2] + 1e-12)
     near = np.flatnonzero(distances < _NEAR_IN_BURST * ordinary[:, None])
     rows, others = np.divmod(near, len(promising.ids))
     gaps = ids[rows] - promising.ids[others]

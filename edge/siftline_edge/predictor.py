@@ -1,6 +1,7 @@
 """Prediction, which runs on the caller's thread, outside the core."""
 
 import itertools
+import struct
 from collections.abc import Iterator, Sequence
 
 import msgspec
@@ -40,14 +41,17 @@ class Observed(msgspec.Struct, eq=False, gc=False):
     names: Sequence[str | None]
 
     def answers(self) -> list[Answer]:
-        classes, release = self.model.schema.classes, self.model.number
+        """No line of Python runs for each sample: a small model would spend its time there."""
+        classes, count = self.model.schema.classes, len(self.inputs)
         rows = self.probabilities.copy()  # the caller may write to these; the core reads ours
-        return [
-            Answer(name or f"{id_:016x}", classes[best], rows.item(i, best), rows[i], release)
-            for i, (id_, name, best) in enumerate(
-                zip(itertools.count(self.first_id), self.names, rows.argmax(axis=1).tolist())
-            )
-        ]
+        numbers = struct.pack(f">{count}q", *range(self.first_id, self.first_id + count))
+        ids = numbers.hex(" ", 8).split()
+        if any(self.names):
+            ids = [name or id_ for name, id_ in zip(self.names, ids, strict=True)]
+        best = rows.argmax(axis=1).tolist()
+        labels, confidences = map(classes.__getitem__, best), map(rows.item, range(count), best)
+        release = itertools.repeat(self.model.number)
+        return list(map(Answer, ids, labels, confidences, rows, release))
 
 
 def observe(
@@ -87,8 +91,8 @@ def _joined(run: list[Observed]) -> Observed:
         np.concatenate([batch.inputs for batch in run]),
         np.concatenate([batch.probabilities for batch in run]),
         np.concatenate([batch.embeddings for batch in run]),
-        [label for batch in run for label in batch.labels],
-        [name for batch in run for name in batch.names],
+        list(itertools.chain.from_iterable(batch.labels for batch in run)),
+        list(itertools.chain.from_iterable(batch.names for batch in run)),
     )
 
 

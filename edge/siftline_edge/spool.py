@@ -7,6 +7,7 @@ import itertools
 import math
 import sqlite3
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 
 import numpy as np
 
@@ -36,14 +37,18 @@ class Spool:
 
     def worth_keeping(self, scores: Array) -> Array:
         """The positions of the scores that would earn a place now."""
-        floor = -math.inf
-        if self.ranked >= self.capacity:
-            query = f"SELECT score {_RANKED} {_WORST_FIRST} LIMIT 1"
-            floor = self._database.execute(query).fetchone()[0]
-        rows = np.flatnonzero(scores > floor)
-        if len(rows) > self.capacity:
-            rows = np.sort(rows[np.argsort(-scores[rows], kind="stable")[: int(self.capacity)]])
-        return rows
+        rows = np.flatnonzero(scores > -math.inf)
+        room = self.capacity - self.ranked
+        if len(rows) <= room:
+            return rows
+        rows = rows[np.argsort(-scores[rows], kind="stable")]
+        # The best take the free places. Then the next best meets the worst that waits, and so on.
+        free = max(0, int(room))
+        query = f"SELECT score {_RANKED} {_WORST_FIRST} LIMIT -1 OFFSET ?"
+        with closing(self._database.execute(query, [free - int(room)])) as worst_first:
+            pairs = zip(scores[rows[free:]].tolist(), worst_first, strict=False)
+            wins = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] > pair[1][0], pairs))
+        return np.sort(rows[: free + wins])
 
     def add(self, samples: Sequence[Sample], scores: Array, names: Sequence[str | None]) -> None:
         self._database.executemany(

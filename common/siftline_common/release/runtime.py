@@ -25,21 +25,25 @@ _BATCH_BYTES = 100_000
 _BATCH_MODEL_BYTES, _EFFICIENT_BATCH = 500_000_000, 8
 
 
+def session_options() -> onnxruntime.SessionOptions:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1  # more would spin between frames; callers bring threads
+    options.log_severity_level = 4  # errors are raised, and need not be printed too
+    # External tensors would be read from the working folder. Nothing lies under this one.
+    options.add_session_config_entry(
+        "session.model_external_initializers_file_folder_path", os.devnull
+    )
+    return options
+
+
 class Model:
     """A release that loaded and gave its known output. It is immutable; any thread may run it."""
 
     def __init__(self, onnx: bytes) -> None:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1  # more would spin between frames; callers bring threads
-        options.log_severity_level = 4  # errors are raised, and need not be printed too
-        # External tensors would be read from the working folder. Nothing lies under this one.
-        options.add_session_config_entry(
-            "session.model_external_initializers_file_folder_path", os.devnull
-        )
         self.digest = digest_of(onnx)
         try:
             self._session = onnxruntime.InferenceSession(
-                onnx, options, providers=["CPUExecutionProvider"], enable_fallback=False
+                onnx, session_options(), providers=["CPUExecutionProvider"], enable_fallback=False
             )
             manifest = Manifest.from_metadata(self._session.get_modelmeta().custom_metadata_map)
             self.number = manifest.number

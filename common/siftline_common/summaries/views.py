@@ -3,8 +3,6 @@
 A sample gives *features*: the brightness of an image, the average of a channel, a column. Where
 there are few, each is a view. Where there are many, they are standardised and summed in groups.
 Nothing here depends on a model, so counts from before and after a release can be compared.
-
-No product of matrices is used, since BLAS's threads would spin beside the agent's.
 """
 
 import functools
@@ -16,6 +14,7 @@ import numpy as np
 
 from siftline_common.samples.sparse import Entries
 from siftline_common.schema import Array, Clips, Images, Layout, Sequences, Sparse, Table
+from siftline_common.summaries.points import product
 
 BINS = 4
 MAX_VIEWS = 12
@@ -162,8 +161,8 @@ def _of_images(layout: Images, flat: Array) -> Array:
     grey = pixels[:, 0] if pixels.shape[1] == 1 else np.rint(pixels.sum(axis=1) / 3)
     here = grey[:, 0]
     grey[:, 1:] -= grey[:, :1]  # now the steps to the right and downwards
-    products = np.einsum("nip,nip->in", grey, grey).astype(float)
-    sums = np.einsum("np,wp->wn", here, weights).astype(float)
+    products = np.vecdot(grey, grey).T.astype(float)
+    sums = product(here, weights).T.astype(float)
     points = here.shape[1]
     spread = products[0] - sums[0] ** 2 / points + 1
     steps = products[1] + products[2] + 1
@@ -172,7 +171,7 @@ def _of_images(layout: Images, flat: Array) -> Array:
         np.sqrt(spread / points),
         steps / spread,
         products[1] / steps,
-        np.einsum("np,np->n", grey[:, 1], grey[:, 2]) / steps,
+        np.vecdot(grey[:, 1], grey[:, 2]) / steps,
         *(sums[1:] / (sums[0] + 1)),
     ]
     if _is_colour(layout):
@@ -194,7 +193,7 @@ def _probes(layout: Images) -> tuple[Array, Array]:
     channels = np.arange(3 if _is_colour(layout) else 1)[:, None, None]
     across, down = 2 * column - _GRID + 1, 2 * row - _GRID + 1
     weights = [np.ones(_GRID**2), across, down, -(across**2 + down**2)]
-    return pixels * depth + channels, np.array(weights, np.float32)
+    return pixels * depth + channels, np.array(weights, np.float32).T.copy()
 
 
 def _is_colour(layout: Images) -> bool:
