@@ -145,6 +145,7 @@ class Sender:
     def note_answer(self, serial: int, now: float) -> None:
         if serial == self._serial and self._unanswered:
             self._unanswered = 0
+            self._state.note_problem("coordinator", "")
             self._check_in_at = now + self._heartbeat_s * self._rng.uniform(0.75, 1.25)
             self._overdue_at.clear()
             self._fetch = None
@@ -201,6 +202,8 @@ class Sender:
 
     def _check_in(self) -> bool:
         state = self._state
+        if self._unanswered and not self._news:
+            state.note_problem("coordinator", "the coordinator does not answer; is it running?")
         problem = state.problems.get("release") or state.problems.get("selector", "")
         message = CheckIn(
             self._start,
