@@ -7,11 +7,12 @@ broker may hold back and deliver at once. What is over a limit is not answered, 
 from collections import deque
 
 from siftline_common.budget import TokenBucket
-from siftline_common.protocol.messages import Fetch, Piece, Uplink
+from siftline_common.protocol.messages import MAX_PARCEL_BYTES, Fetch, Piece, Uplink
 from siftline_common.site_settings import SiteSettings
 
 _CLOCK_TOLERANCE = 1.01
 _REQUESTS_PER_S, _SPARE_REQUESTS = 1.0, 60
+_MOST_INFLATION = 1000  # coarse photos are about a hundredth of their pixels
 _REMEMBERED_PIECES = 16  # more than a site has in flight
 _SPARE_DOWNLOADS, _DOWNLOAD_EVERY_S = 4, 3600  # for lost chunks, and for a wiped disk
 
@@ -33,9 +34,17 @@ class Admission:
         if not isinstance(message, Piece) or (mark := hash(message)) in self._stored:
             return self._take("requests", 1, _REQUESTS_PER_S, _SPARE_REQUESTS, now)
         rate, burst = settings.rate_bytes_per_s, settings.burst_bytes
-        if admitted := self._take("pieces", size_bytes, rate, burst, now):
+        room = _MOST_INFLATION * rate, _MOST_INFLATION * burst + 2 * MAX_PARCEL_BYTES
+        if self._take("store", 0, *room, now) and self._take(
+            "pieces", size_bytes, rate, burst, now
+        ):
             self._stored.append(mark)
-        return admitted
+            return True
+        return False
+
+    def note_stored(self, size_bytes: int) -> None:
+        """What an admitted Piece added to the store, once decoded."""
+        self._buckets["store"].spend(size_bytes)
 
     def note_download(self, size_bytes: int) -> None:
         """What an admitted Fetch was answered with."""

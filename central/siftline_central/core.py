@@ -147,7 +147,9 @@ class CoordinatorCore:
                 self._fleet.fetch(site, message)
             case Piece():
                 hear = functools.partial(self._hear, site, now, wall)
-                self._fleet.send(site, take_piece(self._store, site, message, wall, hear))
+                before = site.samples
+                ack = take_piece(self._store, site, message, wall, hear)
+                self._fleet.acknowledge(site, ack, site.samples - before)
 
     def _hear(self, site: Site, now: float, wall: float, parcel: Report | Update) -> None:
         if isinstance(parcel, Update):

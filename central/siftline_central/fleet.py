@@ -23,6 +23,7 @@ from siftline_common.config import changed_settings
 from siftline_common.errors import InputError, ProtocolError
 from siftline_common.protocol.framing import Topics, publish_bytes
 from siftline_common.protocol.messages import (
+    Ack,
     Call,
     CheckIn,
     Chunk,
@@ -36,6 +37,7 @@ from siftline_common.protocol.messages import (
     tag_of,
 )
 from siftline_common.protocol.sealing import Channel, coordinator_channel, sign
+from siftline_common.schema import sample_bytes
 from siftline_common.site_settings import LOSSLESS, UNLIMITED
 from siftline_common.transport import Publish, Received
 from siftline_common.units import parse_rate
@@ -212,6 +214,12 @@ class Fleet:
         for index, data in self._store.history.chunks(message.package, message.chunks).items():
             self.send(site, Chunk(message.package, index, data))
             self._admissions[site.number].note_download(len(data))
+
+    def acknowledge(self, site: Site, ack: Ack, new_samples: int) -> None:
+        if new_samples:
+            size_bytes = new_samples * sample_bytes(self._store.identity.layout)
+            self._admissions[site.number].note_stored(size_bytes)
+        self.send(site, ack)
 
     def flush(self, now: float) -> list[Publish]:
         """Save what changed, and return what is to be sent once that is committed."""

@@ -4,6 +4,7 @@ import numpy as np
 
 from siftline_central.store.commands import Revoke, SetSite
 from siftline_common.protocol.messages import CheckIn, Fetch, Piece, tag_of
+from siftline_common.protocol.parcels import Coded, Sample, Samples, encode_parcel
 from siftline_common.protocol.sealing import site_channel
 from siftline_common.transport import Received
 from tests.rigs import points
@@ -78,3 +79,13 @@ def test_a_sites_own_budget_reaches_it_and_never_raises_its_part_of_the_fleets(r
     assert [(each.confirmed, each.own_selector) for each in rig.store.sites.all()] == [
         (True, "margin")
     ] * 2
+
+
+def test_small_parcels_that_decode_to_megabytes_do_not_fill_the_store(rig):
+    rig = rig(data=points(150, columns=400), site__budget="86kB/day", site__burst="4kB")
+    layout, parcels = rig.store.identity.layout, []
+    for first in range(0, 80_000, 4000):
+        blank = [Sample(first + i, bytes(1600), None) for i in range(4000)]
+        parcels.append(encode_parcel(Samples(1, [Coded.pack(blank, layout)])))
+    send(rig, (Piece(tag_of(each), 0, len(each), each) for each in parcels))
+    assert record(rig).samples == 4 * 4000  # 6.4 MB each, until 21.4 MB are used up

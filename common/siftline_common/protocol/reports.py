@@ -19,6 +19,7 @@ OTHER = MAX_CLASSES  # as a true class, one that the model lacks; as an answer, 
 BOTH_WRONG, ONLY_RIVAL, ONLY_SERVING, BOTH_RIGHT = range(4)
 _PAIRS = OTHER + 1
 _MOST_PAIRS = 2000
+_MOST_TALLIES = 1000  # one for each release since the last report
 _LARGEST = 2**40  # sums of these still fit SQLite's integers
 
 Small = Annotated[int, Meta(ge=0, le=_LARGEST)]
@@ -166,8 +167,8 @@ class Duel(Message, frozen=True):
 
 class Report(Message, frozen=True, omit_defaults=True, tag=2):
     id: Count
-    tallies: list[Tally]
-    duels: list[Duel] = field(default_factory=list)
+    tallies: Annotated[list[Tally], Meta(max_length=_MOST_TALLIES)]
+    duels: Annotated[list[Duel], Meta(max_length=_MOST_TALLIES)] = field(default_factory=list)
     backlog: Backlog | None = None
 
     def shortened(self, release: int) -> "Report":
