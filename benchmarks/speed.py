@@ -10,11 +10,13 @@ from pathlib import Path
 import click
 from options import benchmark_options
 from speed_agent import agent_figures, thread_figures
+from speed_ingest import ingest_figures
 from speed_rig import Bench
 
 PARTS = {
     "agent": agent_figures,
     "threads": thread_figures,
+    "ingest": ingest_figures,
 }
 
 

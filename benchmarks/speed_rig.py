@@ -1,5 +1,6 @@
 """What the parts of the speed benchmark share: projects, a Mosquitto and a live coordinator."""
 
+import hashlib
 import shutil
 import socket
 import subprocess
@@ -45,10 +46,17 @@ class Bench:
 
     def project(self, name: str, *options: object) -> Path:
         """A project as `init` makes it. It is kept under --out, and parts work on copies."""
-        folder = self.out / "speed" / name
+        folder = self.out / "speed" / f"{name}-{_source_hash()}"
         if not (folder / config.FILE).exists():
             subprocess.run(command("central", "init", folder, *options), check=True, stdout=2)
         return folder
+
+
+def _source_hash() -> str:
+    """Of the code that decides a project's tables and its network."""
+    root = Path(__file__).parents[1]
+    files = sorted([*root.glob("central/*/store/*.py"), *root.glob("common/*/learning/*.py")])
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:8]
 
 
 @dataclass(frozen=True)
@@ -85,7 +93,8 @@ def centre(project: Path, settings: dict[str, Any]) -> Iterator[Centre]:
 @contextmanager
 def mosquitto(scratch: Path, port: int) -> Iterator[psutil.Popen]:
     path = scratch / "mosquitto.conf"
-    path.write_text(f"listener {port} {HOST}\nallow_anonymous true\nset_tcp_nodelay true\n")
+    lines = ["allow_anonymous true", "set_tcp_nodelay true", "max_queued_messages 0"]
+    path.write_text("\n".join([f"listener {port} {HOST}", *lines, ""]))
     program = shutil.which("mosquitto") or "/usr/sbin/mosquitto"
     with running([program, "-c", path], scratch / "mosquitto.log") as broker:
         wait_until(lambda: listens(port))
