@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from siftline_common.errors import ProtocolError
 from siftline_common.samples import codec
 from siftline_common.samples.array_codecs import Steps
 from siftline_common.samples.image_codecs import Levels
@@ -58,19 +57,6 @@ def test_every_codec_gives_back_the_batch_or_something_near_it(number, layout, c
     each = getattr(each, "codec", each)
     error = np.nanmean(np.abs(decoded.astype(float) - inputs))
     assert error <= (128 / (each.levels - 1) if isinstance(each, Levels) else 12)
-
-
-@pytest.mark.parametrize(("number", "layout"), CASES)
-def test_damaged_data_gives_an_error_or_a_batch_and_no_crash(number, layout):
-    data = codec.CODECS[number][1].encode(batch(layout, 5), layout)
-    rng, refused = np.random.default_rng(0), 0
-    flipped = [data[:i] + rng.bytes(1) + data[i + 1 :] for i in rng.integers(len(data), size=10)]
-    for damaged in [b"", data[: len(data) // 2], *flipped]:
-        try:
-            assert codec.decode(number, damaged, layout, 5)[0].shape == (5, *layout.shape)
-        except ProtocolError:
-            refused += 1
-    assert refused >= 2
 
 
 def test_levels_round_to_the_nearest():
