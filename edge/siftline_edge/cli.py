@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -142,6 +143,35 @@ def status(folder: Path, as_json: bool) -> None:
     ]
     for name, value in lines:
         click.echo(f"{name:<9}{value}")
+
+
+@main.command()
+@click.argument("folder", metavar="DIR", type=console.PATH)
+@click.option("--invite", type=console.PATH, metavar="FILE", help="To check before a first start.")
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0, 3600, min_open=True),
+    default=5,
+    show_default=True,
+    metavar="SECONDS",
+    help="For each check.",
+)
+@console.json_option
+def doctor(folder: Path, invite: Path | None, timeout: float, as_json: bool) -> None:
+    """Check broker, credentials, coordinator, clock, disk and model. Exits 1 if one fails."""
+    import msgspec
+
+    from siftline_edge.doctor import examine
+
+    findings = examine(folder, invite, timeout)
+    healthy = all(finding.result != "failed" for finding in findings)
+    if as_json:
+        click.echo(json.dumps({"ok": healthy, "checks": msgspec.to_builtins(findings)}, indent=2))
+    for finding in [] if as_json else findings:
+        click.echo(f"{finding.result:<9}{finding.check}: {finding.detail}")
+        if finding.advice:
+            click.echo(f"{'':<9}{finding.advice}")
+    sys.exit(0 if healthy else 1)
 
 
 def _input_line(name: str, counts: dict[str, Any]) -> str:

@@ -1,11 +1,13 @@
 """What a site decides for itself, in agent.toml."""
 
 import math
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 import msgspec
 
-from siftline_common.config import check_quantity
+from siftline_common.config import check_quantity, load_settings
 from siftline_common.errors import InputError
 from siftline_common.site_settings import UNLIMITED
 from siftline_common.units import parse_duration, parse_size
@@ -75,3 +77,8 @@ class AgentSettings(msgspec.Struct, frozen=True):
     @property
     def uplink_limit_bytes(self) -> float:
         return math.inf if self.uplink_limit == UNLIMITED else parse_size(self.uplink_limit)
+
+
+def read_settings(folder: Path, overrides: Mapping[str, Any]) -> AgentSettings:
+    file = folder / FILE
+    return load_settings(AgentSettings, file if file.exists() else None, overrides.items())

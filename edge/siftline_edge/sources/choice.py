@@ -8,14 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from siftline_common.config import load_settings
 from siftline_common.errors import InputError
 from siftline_common.plugins import instance_of, load_object, relative_to
 from siftline_common.protocol.framing import Broker
 from siftline_common.protocol.invite import Invite
 from siftline_common.units import parse_size
-from siftline_edge import settings as own_settings
-from siftline_edge.settings import AgentSettings, Several
+from siftline_edge.settings import Several, read_settings
 from siftline_edge.sources.counts import one_line
 from siftline_edge.sources.feed import Feed, Source
 from siftline_edge.sources.predictions import STDOUT, PredictionsFile, Sink
@@ -30,11 +28,6 @@ def choose_inputs(folder: Path, invite: Path | None, overrides: Mapping[str, Any
         names = (name, *(f"{name} ({number})" for number in range(2, len(sources) + 2)))
         sources[next(one_line(n) for n in names if one_line(n) not in sources)] = source
     return Inputs(sources, {one_line(name): sink for name, sink in choice.sinks()})
-
-
-def read_settings(folder: Path, overrides: Mapping[str, Any]) -> AgentSettings:
-    file = folder / own_settings.FILE
-    return load_settings(AgentSettings, file if file.exists() else None, overrides.items())
 
 
 class _Choice:

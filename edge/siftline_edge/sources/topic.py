@@ -16,7 +16,6 @@ from paho.mqtt.reasoncodes import ReasonCode
 from siftline_common.errors import InputError, SiftlineError
 from siftline_common.protocol.framing import Broker
 from siftline_common.units import format_size
-from siftline_common.web_guard import is_loopback
 from siftline_edge.settings import AgentSettings
 from siftline_edge.sources import messages
 from siftline_edge.sources.counts import Reporter
@@ -36,7 +35,7 @@ def local_broker(url: str, link: Broker) -> Broker:
         broker = Broker.from_url(url or DEFAULT_BROKER)
     except InputError as error:
         raise InputError(f"local_broker: {error}") from None
-    same_host = broker.host == link.host or (is_loopback(broker.host) and is_loopback(link.host))
+    same_host = broker.host == link.host or (broker.on_this_machine and link.on_this_machine)
     if same_host and broker.port == link.port:
         cause = (
             f"{broker} is the link's broker, where local topics would be unsealed and unbudgeted"

@@ -78,7 +78,9 @@ class Video:
             feed.check_stop()
 
     def _open(self) -> Any:
-        options = {"rtsp_transport": "tcp", "analyzeduration": "1000000"}  # UDP smears frames
+        options = {} if self._path else {"analyzeduration": "1000000"}  # in microseconds
+        if self._place.lower().startswith("rtsp"):
+            options["rtsp_transport"] = "tcp"  # a packet lost over UDP smears the frames after it
         container = av.open(self._place, timeout=_TIMEOUT_S, container_options=options)
         if not container.streams.video:
             container.close()
