@@ -10,7 +10,7 @@ from siftline_central.decisions.gate import compare, held_out
 from siftline_central.store import database
 from siftline_central.store.database import Store
 from siftline_central.store.journal import Entry, Kind
-from siftline_central.store.records import Release
+from siftline_central.store.records import Release, Rollout
 from siftline_common.protocol.reports import Duel
 from siftline_common.units import format_size
 
@@ -48,27 +48,30 @@ def read_releases(folder: Path) -> list[Json]:
         rollout = store.history.rollout()
         names = {site.number: site.name for site in store.sites.all()}
         return [
-            {
-                "release": release.number,
-                "serving": release.number == rollout.current,
-                "pinned": release.number == rollout.current and rollout.pinned,
-                "recallable": release.number in rollout.rivals,
-                "standing": release.standing,
-                "reason": "".join(filter(str.isprintable, release.reason)),
-                "trained_at": moment(release.trained_at),
-                "training_samples": release.training_samples,
-                "outdated_samples": release.outdated_samples,
-                "train_seconds": release.train_seconds,
-                "tuned": release.tuned and release.tuned.choice.describe(),
-                "size_bytes": release.size_bytes,
-                "classes": release.classes,
-                "metric": release.metric.title,
-                "score": release.score,
-                "scored_on": release.scored_on,
-                "evidence": _evidence(release, names) if release.base else None,
-            }
+            release_status(release, rollout) | {"evidence": evidence_status(release, names)}
             for release in map(store.history.release, store.history.numbers())
         ]
+
+
+def release_status(release: Release, rollout: Rollout) -> Json:
+    return {
+        "release": release.number,
+        "serving": release.number == rollout.current,
+        "pinned": release.number == rollout.current and rollout.pinned,
+        "recallable": release.number in rollout.rivals,
+        "standing": release.standing,
+        "reason": "".join(filter(str.isprintable, release.reason)),
+        "trained_at": moment(release.trained_at),
+        "training_samples": release.training_samples,
+        "outdated_samples": release.outdated_samples,
+        "train_seconds": release.train_seconds,
+        "tuned": release.tuned and release.tuned.choice.describe(),
+        "size_bytes": release.size_bytes,
+        "classes": release.classes,
+        "metric": release.metric.title,
+        "score": release.score,
+        "scored_on": release.scored_on,
+    }
 
 
 def describe_releases(releases: list[Json]) -> str:
@@ -86,24 +89,31 @@ def describe_releases(releases: list[Json]) -> str:
     return "\n".join(lines)
 
 
-def _evidence(release: Release, names: dict[int, str]) -> Json:
-    def judged(duel: Duel) -> Json | None:
-        if (found := compare(release, duel)) is None:
-            return None
-        return {
-            "samples": round(found.labelled),
-            "score": found.rival,
-            "serving_score": found.serving,
-            "standard_error": found.error,
-        }
+def judged(release: Release, duel: Duel) -> Json | None:
+    """`release` is the rival in `duel`."""
+    if (found := compare(release, duel)) is None:
+        return None
+    return {
+        "samples": round(found.labelled),
+        "score": found.rival,
+        "serving_score": found.serving,
+        "standard_error": found.error,
+    }
 
+
+def evidence_status(release: Release, names: dict[int, str]) -> Json | None:
+    if not release.base:
+        return None
     table = held_out(release).table(len(release.classes)).tolist()
     outcomes = "both_wrong", "only_this_right", "only_serving_right", "both_right"
     return {
         "against": release.base,
-        "overall": judged(held_out(release)),
-        "canary": judged(release.evidence.canary),
-        "sites": {names[site]: judged(duel) for site, duel in release.evidence.by_site.items()},
+        "overall": judged(release, held_out(release)),
+        "canary": judged(release, release.evidence.canary),
+        "sites": {
+            names.get(n, str(n)): judged(release, duel)
+            for n, duel in release.evidence.by_site.items()
+        },
         "classes": {
             name: dict(zip(outcomes, row, strict=True))
             for name, row in zip(release.classes, table, strict=True)

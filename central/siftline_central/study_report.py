@@ -1,6 +1,7 @@
 """The latest study, as JSON and in words."""
 
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from siftline_central.logbook import moment
-from siftline_central.project import open_store
+from siftline_central.store import database
 from siftline_central.store.database import Store
 from siftline_central.store.records import Release
 from siftline_central.store.studies import Stage, Study
@@ -22,10 +23,10 @@ Json = dict[str, Any]
 
 
 def read_study(folder: Path) -> Json | None:
-    with open_store(folder) as store:
+    with closing(Store(folder / database.FILE)) as store:
         store.transaction.execute("BEGIN")  # one snapshot, while the coordinator writes on
         study = store.studies.latest()
-        return _study_status(store, study) if study else None
+        return study_status(store, study) if study else None
 
 
 def trial_printer() -> Callable[[Store, int], None]:
@@ -88,7 +89,7 @@ def _table(title: str, metric: str, rows: list[tuple[str, Json]]) -> Table:
     return table
 
 
-def _study_status(store: Store, study: Study) -> Json:
+def study_status(store: Store, study: Study) -> Json:
     releases = [store.history.release(number) for number in reversed(store.history.numbers())]
 
     def described(candidate: Candidate) -> Json:

@@ -3,6 +3,7 @@
 import logging
 import resource
 import signal
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -192,15 +193,51 @@ def compare(
 @click.option(
     "--out", type=OUT, default="demo", show_default=True, metavar="DIR", help="Where results go."
 )
-def demo(out: Path) -> None:
-    """Watch three simulated cameras teach one model, as live processes."""
+@click.option(
+    "--watch",
+    is_flag=True,
+    help="Keep a drifting fleet running behind the dashboard, until Ctrl-C. Writes no report.",
+)
+@click.option("--http", metavar="HOST:PORT", help="With --watch: where to serve the dashboard.")
+def demo(out: Path, watch: bool, http: str | None) -> None:
+    """Have three simulated cameras teach one model, as live processes."""
+    if watch:
+        _watch(http)
+        return
+    if http:
+        raise InputError("--http goes with --watch")
     from siftline_sim.demo import demo_run
 
     click.echo(
         "A model has seen handwritten digits in a studio only. Three sites now film digits with a\n"
         "tilted, a dim and a glaring camera. The test is on digits that no site sees.\n"
+        "To see such a fleet in the dashboard, run `siftline-sim demo --watch`.\n"
     )
-    _run(*demo_run(), out)
+    _run(*demo_run(), out.absolute())
+
+
+def _watch(http: str | None) -> None:
+    from siftline_common.web_guard import parse_address
+
+    address = parse_address(http) if http else None
+    click.echo("Training the first release on digits from a studio…")
+    stop = console.stop_on_signal()
+    from siftline_sim.watch import CHANGE_EVERY_S, FIRST_CHANGE_S, watch
+
+    with tempfile.TemporaryDirectory(prefix="siftline-") as scratch:
+
+        def ready(link: str) -> None:
+            click.echo(
+                f"Three sites film digits. A camera changes after {FIRST_CHANGE_S:.0f} s, and "
+                f"another every {CHANGE_EVERY_S:.0f} s.\n"
+                "The yard has no labels, so its samples wait for you on the Labelling page.\n"
+                f"Ctrl-C ends the demo, and removes its project, {Path(scratch, 'project')}.\n\n"
+                f"Dashboard: {link}\n"
+            )
+            logging.disable(logging.NOTSET)
+            console.start_logging()
+
+        watch(Path(scratch), address, stop, ready)
 
 
 def _options(given: dict[str, Any]) -> Options:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import httpx
 
+from siftline_central.project import read_settings
 from siftline_central.web.access import Access
 from siftline_central.web.app import create_app
 from siftline_central.web.server import web_server
@@ -32,7 +33,7 @@ def _on_a_thread(work, stop):
 @contextmanager
 def served(folder):
     """The address of the folder's dashboard. Nothing carries out its commands."""
-    server = web_server(create_app(folder, Access(TOKEN)))
+    server = web_server(create_app(folder, Access(TOKEN), read_settings(folder)))
 
     def stop():
         server.should_exit = server.force_exit = True

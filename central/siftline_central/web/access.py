@@ -1,13 +1,13 @@
 """Who may use the dashboard: the token, and the sessions of browsers that have shown it."""
 
 import hmac
-import ipaddress
 import secrets
 from dataclasses import dataclass
 from pathlib import Path
 
 from siftline_common.database import write_private
 from siftline_common.errors import InputError
+from siftline_common.web_guard import same_secret
 
 TOKEN_FILE = "dashboard.token"
 SESSION_S = 30 * 86400
@@ -36,16 +36,8 @@ class Access:
     token: str | None
     hosts: tuple[str, ...] = ()
 
-    def knows_host(self, name: str) -> bool:
-        """Another site can point a name of its own at this server, but not an address."""
-        try:
-            ipaddress.ip_address(name)
-        except ValueError:
-            return name.rstrip(".") in ("localhost", *map(str.lower, self.hosts))
-        return True
-
     def accepts_token(self, token: str) -> bool:
-        return self.token is None or _same(token, self.token)
+        return self.token is None or same_secret(token, self.token)
 
     @property
     def cookie(self) -> str:
@@ -59,11 +51,7 @@ class Access:
 
     def accepts_session(self, session: str, wall: float) -> bool:
         until, _, signature = session.partition(".")
-        return _same(signature, self._sign(until)) and wall < int(until)
+        return same_secret(signature, self._sign(until)) and wall < int(until)
 
     def _sign(self, text: str) -> str:
         return hmac.new((self.token or "").encode(), text.encode(), "sha256").hexdigest()
-
-
-def _same(given: str, expected: str) -> bool:
-    return hmac.compare_digest(given.encode(), expected.encode())

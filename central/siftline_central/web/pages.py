@@ -2,6 +2,7 @@
 
 import functools
 import gzip
+import re
 import time
 from collections.abc import Callable
 from importlib import metadata, resources
@@ -63,8 +64,12 @@ for _path, _name in {**PAGES, "/login": "login"}.items():
 
 @functools.cache
 def _packed_plotly() -> bytes:
-    script = resources.files("plotly") / "package_data" / "plotly.min.js"
-    return gzip.compress(script.read_bytes(), 3)
+    script = (resources.files("plotly") / "package_data" / "plotly.min.js").read_bytes()
+    # It adds an inline style sheet for maps, which the content policy refuses, unless the page has
+    # an element of that sheet's id.
+    ids = re.findall(rb'getElementById\(("[0-9a-f]{64}")\)', script)
+    mark = b'document.head.appendChild(document.createElement("template")).id = %s;\n'
+    return gzip.compress(b"".join(mark % each for each in ids) + script, 3)
 
 
 @router.get(_PLOTLY)

@@ -12,6 +12,7 @@ from typing import Annotated, Literal
 from fastapi import Depends, HTTPException, Request
 from pydantic import BaseModel, ConfigDict
 
+from siftline_central.config import ProjectSettings
 from siftline_central.store import database
 from siftline_central.store.commands import Command, Outcome
 from siftline_central.store.database import Store
@@ -64,6 +65,15 @@ def _folder(request: Request) -> Path:
 Folder = Annotated[Path, Depends(_folder)]
 
 
+def _settings(request: Request) -> ProjectSettings:
+    settings: ProjectSettings = request.app.state.settings
+    return settings
+
+
+# Those with which the coordinator started, whatever has since been written to the file.
+Settings = Annotated[ProjectSettings, Depends(_settings)]
+
+
 def _snapshot(folder: Folder) -> Iterator[Store]:
     with closing(Store(folder / database.FILE)) as store:
         store.transaction.execute("PRAGMA query_only = ON")
@@ -81,3 +91,10 @@ def submit(folder: Path, command: Command) -> Ticket:
         if len(store.commands.open_after(0)) >= MOST_OPEN_COMMANDS:
             raise HTTPException(429, f"{MOST_OPEN_COMMANDS} commands wait already; try again later")
         return Ticket(command=store.commands.submit(command))
+
+
+def cancel(folder: Path, number: int) -> Ticket:
+    """End a command in the queue, as Ctrl-C does. The coordinator then stops its study."""
+    with closing(Store(folder / database.FILE)) as store, store.transaction:
+        store.commands.finish(number, Outcome("cancelled"))
+        return Ticket.ended(number, store.commands.outcome(number) or Outcome())
