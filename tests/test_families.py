@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-
 from siftline_central.sample_export import export_samples
+
 from siftline_common.learning.model_settings import FAMILIES
 from siftline_common.samples.readers import Dataset, read_data
 from siftline_common.schema import Clips, Column, Images, Sequences, Table

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from siftline_central.brokers.settings import BrokerSettings
 from siftline_central.federation.settings import FederationSettings
+from siftline_central.retention import RetentionSettings
 from siftline_central.tuning.settings import TuningSettings
 from siftline_common.config import about, check_quantity, suggest
 from siftline_common.errors import InputError
@@ -147,6 +148,7 @@ class ProjectSettings(msgspec.Struct, frozen=True):
     linear: LinearSettings = msgspec.field(default_factory=LinearSettings)
     tuning: TuningSettings = msgspec.field(default_factory=TuningSettings)
     federation: FederationSettings = msgspec.field(default_factory=FederationSettings)
+    retention: RetentionSettings = msgspec.field(default_factory=RetentionSettings)
     images: ImageSettings = msgspec.field(default_factory=ImageSettings)
     broker: BrokerSettings = msgspec.field(default_factory=BrokerSettings)
 

@@ -18,6 +18,7 @@ import msgspec
 from siftline_central.config import ProjectSettings
 from siftline_central.decisions.rollout import Releaser
 from siftline_central.decisions.watch import Watch
+from siftline_central.exchange.taking import take_import
 from siftline_central.fleet import SITE_SETTINGS, Fleet
 from siftline_central.ingest import take_piece
 from siftline_central.jobs import (
@@ -30,6 +31,7 @@ from siftline_central.jobs import (
     Studied,
     TrialEnded,
 )
+from siftline_central.removal import Removal
 from siftline_central.retraining import Request, Retraining
 from siftline_central.store import commands
 from siftline_central.store.commands import Command, Outcome
@@ -81,6 +83,7 @@ class CoordinatorCore:
             store, settings, fleet, self._watch, self._releaser, deciding=deciding
         )
         self._studies = Studies(store, settings, self._retraining, deciding=deciding)
+        self._removal = Removal(store, settings.retention, fleet, deciding=deciding)
         self._dialer = Dialer(now, rng, _RECONNECT_S)
         self._last_command = 0
         self.wake_at = now
@@ -99,10 +102,12 @@ class CoordinatorCore:
 
     def step(self, events: Iterable[Event], now: float, wall: float) -> list[Action]:
         actions: list[Action] = []
+        self._removal.scrub(now, wall, working=self._studies.searching or not self._retraining.idle)
         with self._store.transaction:
             for event in events:
                 self._handle(event, now, wall)
             self._serve_commands(now, wall)
+            self._removal.poll(now, wall)
             if study := self._studies.poll(wall):
                 actions.append(study)
             if job := self._retraining.poll(now, wall, tuning=self._studies.searching):
@@ -112,6 +117,7 @@ class CoordinatorCore:
             actions += self._fleet.flush(now)
         self.wake_at = min(
             self._fleet.wake_at,
+            self._removal.wake_at,
             self._retraining.calls.due_at,
             math.inf if self._dialer.connected else self._dialer.due_at,
             now + self._retraining.due_in_s(wall) + 1e-3,
@@ -176,6 +182,8 @@ class CoordinatorCore:
                 self._retraining.ask(Request(answer, canary))
             case commands.Tune():
                 self._studies.ask(number, command)
+            case commands.Delete():
+                self._removal.ask(number, command)
             case commands.Deploy():
                 self._studies.deploy(command, answer)
             case _:
@@ -192,6 +200,8 @@ class CoordinatorCore:
                 self._fleet.adjust(command, now)
             case commands.LabelSamples(labels):
                 self._store.samples.label(labels)
+            case commands.Import():
+                take_import(self._store, command, wall)
             case commands.Rollback(to):
                 self._releaser.roll_back(to, wall)
             case commands.Pin(release):

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 
+from siftline_central.store.categories import note_categories
 from siftline_central.store.database import Store
 from siftline_central.store.sites import Site
 from siftline_common.errors import ProtocolError
@@ -43,11 +44,12 @@ def take_piece(store: Store, site: Site, piece: Piece, wall: float, hear: Listen
 
 def _take_parcel(store: Store, site: Site, content: bytes, wall: float, hear: Listener) -> None:
     match decode_parcel(content):
-        case Samples(release, batches):
+        case Samples(release, batches, categories):
             samples = [
                 sample for batch in batches for sample in batch.unpack(store.identity.layout)
             ]
             site.samples += store.samples.add(site.number, release, samples, wall)
+            note_categories(store, categories)
         case Labels(labels):
             store.samples.take_late_labels(site.number, labels)
         case Update() as update:

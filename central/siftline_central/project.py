@@ -11,17 +11,18 @@ import numpy as np
 
 from siftline_central import config
 from siftline_central.brokers.settings import settled
+from siftline_central.cold_start import check_cold_start, note_cold_start
 from siftline_central.config import ProjectSettings
 from siftline_central.decisions.alarms import load_detector
 from siftline_central.decisions.schedule import load_policy
 from siftline_central.jobs import plan_job
 from siftline_central.service import serve
 from siftline_central.store import database
+from siftline_central.store.caches import discard_features
 from siftline_central.store.commands import Command, Outcome
 from siftline_central.store.database import Identity, Store
 from siftline_central.store.records import JobRecord, Release, Rollout, Standing
 from siftline_central.store.samples import INITIAL
-from siftline_central.training.features import discard_features
 from siftline_central.training.own_data import first_classes
 from siftline_central.tuning.score import score_for
 from siftline_common.config import load_settings, render_settings
@@ -42,19 +43,41 @@ def check_vacant(folder: Path) -> None:
             raise InputError(f"{folder} holds a project already ({name}); choose another folder")
 
 
-def create_project(folder: Path, data: Dataset, settings: ProjectSettings, wall: float) -> Release:
-    """Store `data`, and train the first release. A failure leaves no project behind."""
-    from siftline_central.training.job import run_job  # loads torch
+def is_cold(data: Dataset) -> bool:
+    """Whether there is nothing to train on yet."""
+    return len(class_names(data.labels)) < 2
+
+
+def create_project(
+    folder: Path,
+    data: Dataset,
+    settings: ProjectSettings,
+    wall: float,
+    classes: tuple[str, ...] = (),
+    begin: Callable[[], None] = lambda: None,
+) -> Release:
+    """Store `data`, and make the first release. A failure leaves no project behind.
+
+    With `classes`, `data` needs no labels, and may be empty. `begin` is called once the settings
+    have passed their checks.
+    """
+    from siftline_central.training.blank import blank_release  # these load torch
+    from siftline_central.training.job import run_job
     from siftline_central.training.portions import hold_out
 
     settings = config.suited(config.anchored(settings, Path()), data.layout)
-    classes, known = class_names(data.labels), first_classes(settings, data)
-    settings.metric.check(known or classes)
-    metric = settings.metric.resolved(np.bincount(positions(filter(None, data.labels), classes)))
-    settings = msgspec.structs.replace(settings, metric=metric)
+    labels, known = class_names(data.labels), first_classes(settings, data, classes)
+    settings.metric.check(known or labels)
     _check_plugins(settings)
-    rng = np.random.default_rng(settings.retraining.seed)
-    held = hold_out(data.labels, settings.gate.held_out, metric, rng)
+    held = np.zeros(len(data), bool)
+    if cold := bool(known) and is_cold(data):
+        check_cold_start(settings.model, data)
+    else:
+        counts = np.bincount(positions(filter(None, data.labels), labels))
+        settings = msgspec.structs.replace(settings, metric=settings.metric.resolved(counts))
+        rng = np.random.default_rng(settings.retraining.seed)
+        held = hold_out(data.labels, settings.gate.held_out, settings.metric, rng)
+    begin()
     settings = msgspec.structs.replace(settings, broker=settled(settings.broker))
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     draft = folder / f"{database.FILE}.draft"
@@ -70,8 +93,10 @@ def create_project(folder: Path, data: Dataset, settings: ProjectSettings, wall:
             with closing(Store(draft, identity)) as store, store.transaction:
                 store.samples.add(INITIAL, 0, samples, wall)
                 job = msgspec.structs.replace(plan_job(settings, number=1), classes=known)
-                trained = run_job(store, job)
+                trained = blank_release(store, job, data.inputs) if cold else run_job(store, job)
                 release = trained.release
+                if release.blank:
+                    note_cold_start(store)
                 release.trained_at, release.standing = wall, Standing.ISSUED
                 release.reason = "it is the first"
                 store.history.add_release(trained)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from siftline_central.cold_start import FirstLabels
 from siftline_central.config import NEVER, PERIODIC, ProjectSettings
 from siftline_central.decisions.rollout import Releaser
 from siftline_central.decisions.schedule import consult, load_policy
@@ -57,6 +58,7 @@ class Retraining:
         self._policy = load_policy(settings.retraining.policy)
         self.calls = Calls(store, settings.federation, fleet, online=deciding)
         self.last_job = store.history.last_job()
+        self._first_labels = FirstLabels(store, settings.retraining.min_new_labels)
         self._running: _Running | None = None
         self._asked: list[Request] = []  # these wait for the next job
         self._tuning = False
@@ -100,12 +102,20 @@ class Retraining:
             self._releaser.poll(now, wall, deciding=True)
             if period and period.release == self._releaser.rollout.current:
                 choice = self._choose(period.number, wall)
+        self._ask_if_young()
         if self._asked and not (self._running or self._tuning):
             return Entry(wall, Kind.RETRAIN, current, self._asked[0].reason)
         if self._periodic_in_s(wall) <= 0 and not (self._busy() or self._lacking()):
             every = format_duration(self._settings.retraining.every_s)
             return Entry(wall, Kind.RETRAIN, current, f"one is due every {every}")
         return choice
+
+    def _ask_if_young(self) -> None:
+        free = self._deciding and self._settings.retraining.policy != NEVER
+        if free and not (self._asked or self._busy()):
+            serving, learnt = self._fleet.release, self.last_job.labels_taken
+            if reason := self._first_labels.reason(serving, learnt):
+                self.ask(Request(lambda *_: None, canary=False, reason=reason))
 
     def _choose(self, period: int, wall: float) -> Entry | None:
         retraining, current = self._settings.retraining, self._releaser.rollout.current

@@ -12,6 +12,7 @@ from rich.table import Table
 from siftline_central.federation.settings import NO_FLOWER, has_flower
 from siftline_central.fleet import SITE_SETTINGS
 from siftline_central.logbook import describe_entries, entry_status, moment
+from siftline_central.removal import retention_status
 from siftline_central.store import database
 from siftline_central.store.database import Store
 from siftline_central.store.records import Release, Standing
@@ -40,6 +41,7 @@ def read_status(folder: Path) -> dict[str, Any]:
             "running": running,
             "training": store.history.training() if running else None,
             "release": release.number,
+            "blank": release.blank,
             "release_bytes": release.size_bytes,
             "fidelity": release.fidelity,
             "classes": release.classes,
@@ -61,6 +63,7 @@ def read_status(folder: Path) -> dict[str, Any]:
             "labelled_samples": labelled,
             "audit_samples": audits,
             "new_labels": store.samples.labels_taken() - job.labels_taken,
+            "retention": retention_status(store),
             "training_failure": job.failure or None,
             "sites": {
                 site.name: _site_status(site, release, settings) for site in store.sites.all()
@@ -72,6 +75,11 @@ def read_status(folder: Path) -> dict[str, Any]:
 
 
 def describe_release(release: Release) -> str:
+    if release.blank:
+        return (
+            f"Release {release.number}: it knows nothing yet, and gives each of "
+            f"{len(release.classes)} classes the same chance. Training begins with the first labels"
+        )
     text = (
         f"Release {release.number}: trained on {release.training_samples:,} samples in "
         f"{format_duration(release.train_seconds)}, {len(release.classes)} classes, "
@@ -103,6 +111,8 @@ def print_status(status: dict[str, Any]) -> None:
         f"{status['audit_samples']:,} audit; {status['new_labels']:,} labels are new",
         f"Fidelity at sites that are short of bytes: {status['fidelity']}",
     ]
+    if status["retention"]["summary"]:
+        lines.append(f"Retention: {status['retention']['summary']}")
     if status["tuned"]:
         lines.append(f"The tuner's recipe: {status['tuned']}")
     if study := status["study"]:

@@ -86,7 +86,11 @@ model_options = options(
         "[default: dense for tables, pac for sparse rows, else conv]",
     ),
     click.option("--weights", metavar="FILE", help="Your own model's trained weights."),
-    click.option("--classes", metavar="FILE", help="Its classes, in the order of its outputs."),
+    click.option(
+        "--classes",
+        metavar="NAMES|FILE",
+        help="A file of the model's classes, in order. `init` also takes names, such as ok,dent.",
+    ),
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
 

@@ -55,11 +55,13 @@ class Sequences(msgspec.Struct, frozen=True, tag="sequences"):
 class Column(msgspec.Struct, frozen=True, omit_defaults=True):
     """A number, or with `categories` the position of a category among them.
 
-    NaN stands for an empty cell, and for a category that is not listed.
+    NaN stands for an empty cell, and for a category that is not listed. A column with `room` is
+    *open*: it lists none and holds a hash of any name, and a network learns that many of them.
     """
 
     name: str
     categories: tuple[str, ...] | None = None
+    room: int = 0
 
 
 class Table(msgspec.Struct, frozen=True, tag="table"):

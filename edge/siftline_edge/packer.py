@@ -5,6 +5,7 @@ from itertools import compress
 from siftline_common.protocol.parcels import MAX_SAMPLES, Coded, Sample, Samples, encode_parcel
 from siftline_common.release.runtime import Model
 from siftline_common.samples.codec import decode, largest_batch, spoiled
+from siftline_common.samples.open_categories import MOST_NAMES, names_in, open_places
 from siftline_common.schema import Layout, from_bytes, sample_bytes
 from siftline_common.site_settings import LOSSLESS
 from siftline_edge.audit import Auditor
@@ -22,6 +23,7 @@ class Packer:
         self._auditor = auditor
         self._outbox = outbox
         self._bytes_each: dict[str, float] = {}
+        self._named: set[int] = set()  # open categories, since this start
 
     @property
     def ready(self) -> int:
@@ -60,17 +62,25 @@ class Packer:
             audits = self._auditor.due(count, audit_places)
             selected = self._spool.best(count - len(audits))
             batches, each = _coded(audits, selected, layout, fidelity)
-            content = encode_parcel(Samples(model.number, batches))
+            categories = self._unnamed(audits + selected, layout)
+            content = encode_parcel(Samples(model.number, batches, categories))
             if len(content) <= room_bytes or count == 1:
                 break
             count = max(1, int(count * room_bytes / len(content)))
         if selected:
             self._bytes_each[fidelity] = each
+        self._named.update(categories)
         self._state.share_credit -= count
         names = self._spool.remove(audits + selected)
         self._auditor.note_sent(len(audits), count, audit_places)
         audit_part = len(audits) * audit_places / (len(audits) * audit_places + len(selected))
         return self._outbox.add_samples(content, audits + selected, names, audit_part)
+
+    def _unnamed(self, samples: list[Sample], layout: Layout) -> dict[int, str]:
+        if not open_places(layout) or len(self._named) >= MOST_NAMES:
+            return {}
+        names = names_in(layout, from_bytes(layout, b"".join(sample.raw for sample in samples)))
+        return {code: name for code, name in names.items() if code not in self._named}
 
 
 def _coded(

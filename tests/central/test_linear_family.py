@@ -3,9 +3,9 @@
 import numpy as np
 import onnxruntime
 import pytest
+from siftline_central.sample_export import export_samples
 
 from siftline_central.config import ProjectSettings
-from siftline_central.sample_export import export_samples
 from siftline_central.training.learners import learner_for
 from siftline_central.training.patches import make_patch
 from siftline_central.tuning import worker

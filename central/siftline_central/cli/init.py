@@ -3,12 +3,18 @@
 import shlex
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from siftline_central.cli.options import folder_argument
 from siftline_common import console
+from siftline_common.errors import InputError
 from siftline_common.units import format_size
+
+if TYPE_CHECKING:
+    from siftline_common.samples.readers import Data
+    from siftline_common.schema import Images
 
 commands = click.Group()
 
@@ -18,10 +24,15 @@ commands = click.Group()
 @click.option(
     "--data",
     "source",
-    required=True,
     type=console.PATH,
     metavar="DATA",
-    help="Labelled samples to start from.",
+    help="Samples to start from. With --classes, they need no labels.",
+)
+@click.option(
+    "--shape",
+    metavar="SHAPE",
+    help="To start from --classes alone: images, images:96x96x3, clips:8x32x32x3, "
+    "sequences:100x6 or table:speed,load,mode=text.",
 )
 @console.table_options
 @click.option(
@@ -42,7 +53,8 @@ commands = click.Group()
 @console.set_option
 def init(
     folder: Path,
-    source: Path,
+    source: Path | None,
+    shape: str | None,
     label: str | None,
     site_column: str | None,
     ignore: tuple[str, ...],
@@ -57,15 +69,16 @@ def init(
     metric: str | None,
     pairs: tuple[str, ...],
 ) -> None:
-    """Make a project in DIR, and train its first release."""
+    """Make a project in DIR, and its first release."""
     from siftline_central import config, project
     from siftline_central.status import describe_release
+    from siftline_central.training.class_files import is_list, listed_classes
     from siftline_central.training.own_data import image_size
     from siftline_common.config import load_settings, parse_overrides
     from siftline_common.release.runtime import Model
     from siftline_common.release.scoring import score
-    from siftline_common.samples.readers import read_data
 
+    listed = listed_classes(classes) if classes and is_list(classes) else ()
     named = {
         "broker.url": broker,
         "broker.serve": serve,
@@ -74,19 +87,23 @@ def init(
         "site.data_cap": data_cap,
         "model.name": model,
         "model.weights": weights,
-        "model.classes": classes,
+        "model.classes": None if listed else classes,
     }
     overrides = [(key, value) for key, value in named.items() if value is not None]
     overrides += console.metric_overrides(metric)
     settings = load_settings(config.ProjectSettings, None, overrides + parse_overrides(pairs))
     project.check_vacant(folder)
     size = image_size(config.anchored(settings, Path()))
-    data = read_data(source, label=label, site_column=site_column, ignore=ignore, image_size=size)
+    named_classes = bool(listed or settings.model.classes)
+    data = _first_data(source, shape, label, site_column, ignore, size, named_classes)
     console.tell_about(data)
-    click.echo(f"Training on {len(data.train):,} samples…", err=True)
-    release = project.create_project(folder, data.train, settings, time.time())
+    cold = named_classes and project.is_cold(data.train)
+    doing = "Starting without labels…" if cold else f"Training on {len(data.train):,} samples…"
+    release = project.create_project(
+        folder, data.train, settings, time.time(), listed, lambda: click.echo(doing, err=True)
+    )
     click.echo(describe_release(release))
-    if data.test is not None:
+    if data.test is not None and not release.blank:
         with project.open_store(folder) as store:
             tested = score(Model(store.history.model(1)), data.test.inputs, data.test.labels)
         if tested is not None:
@@ -102,3 +119,37 @@ def init(
         click.echo(f"Warning: {slow}", err=True)
     click.echo(f"Settings: {folder / config.FILE}")
     click.echo(f"Next: siftline-central invite {shlex.quote(str(folder))} SITE --out SITE.invite")
+
+
+def _first_data(
+    source: Path | None,
+    shape: str | None,
+    label: str | None,
+    site_column: str | None,
+    ignore: tuple[str, ...],
+    size: "Images",
+    named_classes: bool,
+) -> "Data":
+    import numpy as np
+
+    from siftline_central.cold_start import parse_shape
+    from siftline_common.samples.readers import Data, Dataset, read_data
+
+    if source and not shape:
+        return read_data(
+            source,
+            label=label,
+            site_column=site_column,
+            ignore=ignore,
+            image_size=size,
+            unlabelled=named_classes,
+        )
+    if source or not (shape and named_classes):
+        raise InputError(
+            "give either --data DATA, or --classes and --shape, as in: --classes ok,dent "
+            "--shape images"
+        )
+    if site_column or ignore:
+        raise InputError("--site-column and --ignore go with --data")
+    layout = parse_shape(shape, size, label)
+    return Data(Dataset(layout, np.empty((0, *layout.shape), layout.dtype), np.empty(0, object)))

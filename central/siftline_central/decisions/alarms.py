@@ -52,6 +52,8 @@ class Alarms:
 
     def watch(self, site: Site | None, tally: Tally, classes: tuple[str, ...], wall: float) -> bool:
         """Show a site's tally, or the fleet's, to its detector. True if that raised an alarm."""
+        if not self._fleet.release.training_samples:  # it has had no samples to fit views to
+            return False
         whole = len(tally.inputs) == BINS * len(self._views)
         window = Window(
             tally.release,

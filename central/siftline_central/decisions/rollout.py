@@ -239,6 +239,8 @@ class Releaser:
             self.rollout.probation = None
 
     def _objection(self, release: Release, clear: float) -> str:
+        if self._fleet.release.blank:  # it is right by chance, and so always on the first class
+            return ""
         sites = self._fleet.sites
         return gate.objection(release, field_error(sites), {s.number: s.name for s in sites}, clear)
 
@@ -256,7 +258,8 @@ class Releaser:
             reason += f"; it has not learnt from {outdated:,} samples of an earlier concept"
         self._forget_candidate()
         self._serve(release, reason, wall)
-        rollout.probation = Duel(release.number, before) if self._settings.gate.rollback else None
+        if self._settings.gate.rollback and before in rollout.trail:
+            rollout.probation = Duel(release.number, before)
         rollout.wary_for = max(0, rollout.wary_for - 1)
         self._note(wall, Kind.ISSUE, release, reason)
 
@@ -272,7 +275,8 @@ class Releaser:
     def _serve(self, release: Release, reason: str, wall: float) -> None:
         rollout, before = self.rollout, self.rollout.current
         self._drop_candidate(f"release {release.number} replaced the one it was judged against")
-        rollout.trail = [n for n in [*rollout.trail, before] if n != release.number][-_TRAIL:]
+        trail = rollout.trail if self._history.release(before).blank else [*rollout.trail, before]
+        rollout.trail = [n for n in trail if n != release.number][-_TRAIL:]
         library = [n for n in rollout.library if n != before]
         worth_keeping = (rollout.proven and rollout.outlived) or before in rollout.library
         if worth_keeping and self._settings.retraining.recall:

@@ -107,6 +107,8 @@ class Watch:
         """End the period. None if the serving release answered nothing in it."""
         memory, samples, release = self._memory, self._store.samples, self._store.history.current()
         tallies, duels = self._gather(release, now, wall)
+        if release.blank:  # its mistakes say nothing of sites, or of what a fresh release loses
+            tallies = {}
         sites, usual_error = self._fleet.sites, health.field_error(self._fleet.sites)
         for site in sites:
             if site.number in tallies:
@@ -129,6 +131,8 @@ class Watch:
         return period
 
     def _note_tally(self, site: Site, tally: Tally, now: float, wall: float) -> None:
+        if self._fleet.release.blank:
+            return
         health.note_labels(site, tally, self._fleet.release.merged)
         if self._alarms.watch(site, tally, self._fleet.release.classes, wall):
             self.changed()

@@ -69,8 +69,36 @@ class LabelSamples(msgspec.Struct, frozen=True, tag=True):
     labels: list[tuple[int, str]]  # by position in the store
 
 
+class Delete(msgspec.Struct, frozen=True, tag=True):
+    """For good: the samples at these positions, and all that this site has sent so far."""
+
+    positions: list[int] = []
+    site: str = ""
+    thorough: bool = False  # rewrite the store afterwards, however large it is
+
+
+class Import(msgspec.Struct, frozen=True, tag=True):
+    """One page. Each entry ends in its label, and whether a model gave that."""
+
+    labels: list[tuple[int, str | None, bool]] = []  # by position
+    samples: list[tuple[bytes, str | None, bool]] = []
+    first_id: int = 0
+    categories: dict[int, str] = {}
+
+
 Command = (
-    AddSite | Revoke | SetSite | Retrain | Tune | Deploy | Rollback | Pin | Unpin | LabelSamples
+    AddSite
+    | Revoke
+    | SetSite
+    | Retrain
+    | Tune
+    | Deploy
+    | Rollback
+    | Pin
+    | Unpin
+    | LabelSamples
+    | Delete
+    | Import
 )
 
 
@@ -81,6 +109,7 @@ class Outcome(msgspec.Struct, frozen=True):
     release: int | None = None
     mistake: str = ""
     rejection: str = ""
+    count: int = 0  # of the samples that were deleted
 
 
 class CommandQueue:

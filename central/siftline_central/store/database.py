@@ -68,6 +68,8 @@ class Store:
         self.transaction: sqlite3.Connection = open_database(
             path, _TABLES, _FORMAT, durable=durable
         )
+        # For every writer: an update, too, leaves a copy of the row behind.
+        self.transaction.execute("PRAGMA secure_delete = ON")
         self.folder = path.parent
         database = self.transaction
         if identity is not None:

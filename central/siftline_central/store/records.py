@@ -113,6 +113,7 @@ class Release(msgspec.Struct, kw_only=True):
     scored_on: int
     evidence: Evidence
     merged: Merged | None = None
+    blank: bool = False  # it has learnt nothing, and gives every class the same chance
     period: int = 0  # the last that had ended when it was trained
     trained_at: float = 0
     standing: Standing = Standing.WAITING

@@ -6,6 +6,7 @@ A position is never used twice, so whatever refers to a deleted sample finds not
 import json
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -185,6 +186,29 @@ class SampleStore:
         ).rowcount
         self.count_labels(changed)
         return changed
+
+    def unlabel(self, positions: list[int]) -> None:
+        """Take labels away. A site's repeat of its label does not bring one back."""
+        self.keep_taught_from_measuring()
+        self._database.execute(
+            "UPDATE samples SET label = NULL, labelled_by = NULL, centre_serial = NULL, "
+            f"label_revision = {OPERATOR_REVISION} "
+            "WHERE position IN (SELECT value FROM json_each(?))",
+            [json.dumps(positions)],
+        )
+
+    @contextmanager
+    def snapshot(self) -> Iterator[None]:
+        """Within it, no other process's deletion or label shows."""
+        self._database.execute("SAVEPOINT snapshot")
+        try:
+            yield
+        finally:
+            self._database.execute("RELEASE snapshot")
+
+    def present(self, positions: Array) -> Array:
+        """Those that have not been deleted."""
+        return self._positions(_AT_POSITIONS, [json.dumps(positions.tolist())])
 
     def labels_taken(self) -> int:
         """Every label so far, with a sample or after it. Its growth is what is new to learn."""

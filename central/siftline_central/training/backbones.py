@@ -118,6 +118,20 @@ class BackboneLearner:
         head = train(start, master, features, Schema(layout, schema.classes), settings, seed, watch)
         return TrainedHead(backbone, self._source, head, schema, course.first.inputs)
 
+    def untrained(self, schema: Schema, examples: Array) -> TrainedHead:
+        """The backbone under a head that is not calibrated, and so answers evenly."""
+        settings = self._recipe.training
+        with repeatable(0, settings.threads):
+            graph = self._graph(Master(), schema.layout, examples)
+            backbone = Backbone(graph, hashlib.sha256(graph).digest(), self._cache, self._runner)
+            features = backbone.features(examples[:_PROBE_SAMPLES])
+            layout = feature_layout(schema.layout, features.shape[1])
+            network = Head(layout, len(schema.classes), self._recipe.model)
+        head = TrainedNetwork(
+            network, Schema(layout, schema.classes), features, settings, 0, False, {}
+        )
+        return TrainedHead(backbone, self._source, head, schema, examples[:_PROBE_SAMPLES])
+
     def _runner(self, graph: bytes) -> graphs.Run:
         settings = self._recipe.training
         device = choose_device(settings.device)

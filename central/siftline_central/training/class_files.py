@@ -3,6 +3,7 @@
 import codecs
 import csv
 import json
+import os
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -13,6 +14,23 @@ from siftline_common.samples.labels import label_text, scalar_text
 from siftline_common.schema import MAX_CLASSES
 
 
+def is_list(text: str) -> bool:
+    """Whether `--classes` gives the names themselves."""
+    return "," in text and not os.path.isfile(text)  # noqa: PTH113 (Path raises for a long name)
+
+
+def listed_classes(text: str) -> tuple[str, ...]:
+    """
+    >>> listed_classes('ok, "scratch, deep",dent')
+    ('ok', 'scratch, deep', 'dent')
+    """
+    try:
+        (names,) = csv.reader([" ".join(text.splitlines())], skipinitialspace=True)
+        return _checked(list(map(label_text, names)), "with commas between them")
+    except (InputError, csv.Error) as error:
+        raise InputError(f"--classes: {error}") from None
+
+
 def read_classes(path: Path) -> tuple[str, ...]:
     try:
         content = path.read_bytes()
@@ -21,18 +39,22 @@ def read_classes(path: Path) -> tuple[str, ...]:
             label_text(name)
             for name in _names(content.decode("utf-16" if is_wide else "utf-8-sig"))
         ]
+        return _checked(names, "one a line or as a JSON list")
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise InputError(f"{path}: not UTF-8 text; give one class a line") from error
-    except (ValueError, csv.Error) as error:
+    except (ValueError, InputError, csv.Error) as error:
         raise InputError(f"{path}: {error}") from error
+
+
+def _checked(names: list[str | None], form: str) -> tuple[str, ...]:
     if None in names:
-        raise InputError(f"{path}: class {names.index(None) + 1} has no name")
+        raise InputError(f"class {names.index(None) + 1} has no name")
     if not 2 <= len(names) <= MAX_CLASSES:
-        raise InputError(f"{path}: give 2 to {MAX_CLASSES:,} classes, one a line or as a JSON list")
+        raise InputError(f"give 2 to {MAX_CLASSES:,} classes, {form}")
     if twice := [name for name, count in Counter(names).items() if count > 1]:
-        raise InputError(f"{path}: {twice[0]!r} is listed twice; give each class its own name")
+        raise InputError(f"{twice[0]!r} is listed twice; give each class its own name")
     return tuple(map(str, names))
 
 

@@ -8,16 +8,16 @@ import hashlib
 import sqlite3
 import threading
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
+from siftline_central.store.caches import FILE, discard_features
 from siftline_common.schema import Array
 
-FILE = "features-1.cache"  # another format takes another name
 MOST_BYTES = 500_000_000
 _PAGE = 256  # samples; a job that is killed loses no more work than this
 _ROW_BYTES = 100  # besides the features: the key, twice, and SQLite's own
@@ -25,12 +25,6 @@ _WAIT_S = 5
 _TABLE = "CREATE TABLE IF NOT EXISTS features (key BLOB NOT NULL UNIQUE, content BLOB NOT NULL)"
 
 Result = TypeVar("Result")
-
-
-def discard_features(folder: Path) -> None:
-    for suffix in ("", "-journal"):
-        with suppress(OSError):
-            (folder / f"{FILE}{suffix}").unlink()
 
 
 class FeatureCache:

@@ -15,11 +15,13 @@ from siftline_central.jobs import Progressed, TrainJob
 from siftline_central.store.database import Store
 from siftline_central.store.records import Concept, Flips, Point, Release, Trained
 from siftline_central.training.augmentation import flips_help
+from siftline_central.training.blank import first_views
 from siftline_central.training.evidence import measure
 from siftline_central.training.learners import learner_for
 from siftline_central.training.material import Part, gather
 from siftline_central.training.packages import make_packages
 from siftline_central.training.thresholds import find_offsets
+from siftline_common.errors import InputError
 from siftline_common.learning.course import Progress
 from siftline_common.protocol.messages import Offer
 from siftline_common.release.manifest import Conduct
@@ -28,6 +30,7 @@ from siftline_common.site_settings import LOSSLESS
 from siftline_common.summaries.views import fit_views
 
 _FEW = 30  # samples of a class; with fewer, too few are held out for it to veto flips
+_TELLING = 500  # samples, to tell whether the classes are skewed
 _MOST_POINTS = 100
 
 
@@ -43,12 +46,18 @@ def run_job(
     serving = loader.load(served) if base else None
     rng = np.random.default_rng([job.seed, job.number])
     known = history.newest().classes if base else job.classes
-    merge = Merge(store, job, base, rng) if base and job.gathered else None
-    material = gather(store.samples, layout, job, merge.classes if merge else known, serving, rng)
+    merge = Merge(store, job, base, rng) if base and job.gathered and not base.blank else None
+    wise = None if base and base.blank else serving
+    material = gather(store.samples, layout, job, merge.classes if merge else known, wise, rng)
     instead = functools.partial(merge.learn, material.classes) if merge else None
 
     taught, schema = material.taught, Schema(layout, material.classes)
     metric = base.metric if base and job.metric.name == "auto" else job.metric
+    counts = np.bincount(taught.targets)
+    if base and base.blank and np.count_nonzero(counts) < 2:
+        raise InputError("the first training needs labelled samples of two classes or more")
+    if base and job.metric.name == "auto" and base.training_samples < _TELLING and len(counts):
+        metric = job.metric.resolved(counts)
     metric.check(material.classes)
     seed = int(rng.integers(2**31))
     flips = _flips(job, base, taught, schema, seed)
@@ -56,6 +65,8 @@ def run_job(
     if material.changed_at > concept.known_at:
         concept = Concept(job.number, material.last_position)
     views = serving.conduct.views if serving else fit_views(layout, taught.inputs)
+    if base and not base.training_samples:
+        views = first_views(store, taught.inputs)
     recipe = replace(job.recipe, training=replace(job.recipe.training, flips=flips.used))
     learning_began = time.perf_counter()
     learnt = learner_for(recipe, store.folder).learn(

@@ -52,6 +52,18 @@ def gather(
     rng: np.random.Generator,
 ) -> Material:
     """`known` are the classes of the newest release."""
+    with samples.snapshot():
+        return _gather(samples, layout, job, known, serving, rng)
+
+
+def _gather(
+    samples: SampleStore,
+    layout: Layout,
+    job: TrainJob,
+    known: tuple[str, ...],
+    serving: Model | None,
+    rng: np.random.Generator,
+) -> Material:
     fitting = max(2, _PART_BYTES // sample_bytes(layout))
     left_out = [samples.from_site(span.site, span.after, span.until) for span in job.left_out]
     held = samples.measuring()

@@ -35,8 +35,10 @@ def image_size(settings: ProjectSettings) -> Images:
     return Images(model.before_crop(sides or (USUAL_SIDE, USUAL_SIDE)), cropped=bool(model.crop))
 
 
-def first_classes(settings: ProjectSettings, data: Dataset) -> tuple[str, ...]:
-    """Those that `model.classes` lists, if any. The user hears of what does not fit the model."""
+def first_classes(
+    settings: ProjectSettings, data: Dataset, classes: tuple[str, ...] = ()
+) -> tuple[str, ...]:
+    """These, or those that `model.classes` lists. The user hears of what does not fit the data."""
     model = settings.model
     is_guess = isinstance(data.layout, Images) and data.layout.shape[:2] == (USUAL_SIDE,) * 2
     if model.weights and is_guess and not model.sides:
@@ -45,14 +47,15 @@ def first_classes(settings: ProjectSettings, data: Dataset) -> tuple[str, ...]:
             "crops, set model.size and model.crop.",
             *data.layout.shape[:2],
         )
-    if not model.classes:
-        return ()
-    classes, labels = read_classes(Path(model.classes)), class_names(data.labels)
+    classes = read_classes(Path(model.classes)) if model.classes else classes
+    source, labels = model.classes or "--classes", class_names(data.labels)
+    if not (classes and labels):
+        return classes
     spelled = list(respelled(labels, classes))
     others = [str(label) for label in spelled if label not in classes]
     if len(others) == len(labels):
         raise InputError(
-            f"{model.classes} has none of the data's labels: it lists {list_names(classes)}, and "
+            f"{source} has none of the data's labels: it lists {list_names(classes)}, and "
             f"the data has {list_names(labels)}"
         )
     if others:
@@ -60,7 +63,7 @@ def first_classes(settings: ProjectSettings, data: Dataset) -> tuple[str, ...]:
         logger.warning(
             "Note: %s lacks these labels: %s. %sTraining adds each as a class once it has a few "
             "samples.",
-            model.classes,
+            source,
             list_names(others),
             fate,
         )

@@ -20,7 +20,7 @@ from siftline_common.learning.settings import Recipe
 from siftline_common.learning.trainable import Trainable
 from siftline_common.release.manifest import PLAIN, Conduct
 from siftline_common.release.runtime import Model
-from siftline_common.schema import Schema
+from siftline_common.schema import Array, Schema
 
 logger = logging.getLogger(__name__)
 
@@ -79,6 +79,14 @@ class OwnLearner:
             return network, warm
 
         return train(start, master, course, schema, settings, seed, watcher)
+
+    def untrained(self, schema: Schema, examples: Array) -> Adopted:
+        """The module as it comes, for a project without labels."""
+        settings = self.recipe.training
+        with repeatable(0, settings.threads):
+            network = self._first(schema)
+            network.calibrate(examples)
+        return Adopted(network, schema, examples, settings, 0, False, {})
 
     def _first(self, schema: Schema) -> OwnNetwork:
         settings, classes = self.recipe.model, schema.classes

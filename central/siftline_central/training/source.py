@@ -98,13 +98,16 @@ class Source:
             self.listed = self._usable(self.listed)
         fresh = recipe.synopsis.fresh and len(self.listed.positions) > self._size
         stored = round(self.listed.stands_for.sum())
-        return Course(self._read(self._size), stored, self._next if fresh else None, check)
+        first = self._read(self._size)
+        return Course(first, stored, (lambda: self._next() or first) if fresh else None, check)
 
-    def _next(self) -> Synopsis:
-        self._drawn += self._size
-        if self._drawn > len(self.listed.positions) / 8 and self.listed.stands_for.max() > 1:
-            self.listed, self._drawn = self._usable(self._list()), 0
-        return self._read(self._size)
+    def _next(self) -> Synopsis | None:
+        """None if all samples have been deleted since the training began."""
+        with self._samples.snapshot():
+            self._drawn += self._size
+            if self._drawn > len(self.listed.positions) / 8 and (self.listed.stands_for > 1).any():
+                self.listed, self._drawn = self._usable(self._list()), 0
+            return self._read(self._size) if len(self.listed.positions) else None
 
     def _read(self, size: int) -> Synopsis:
         listed = self.listed
@@ -117,6 +120,12 @@ class Source:
             weights[np.isin(listed.positions, sent)] *= weight
         rows = self._draw(Arrivals(listed.positions, targets, weights), size, self._rng)
         keys = listed.positions[rows]
+        if len(self._samples.present(keys)) < len(keys):
+            left = np.isin(listed.positions, self._samples.present(listed.positions))
+            self.listed = listed.take(left)
+            if left.any():
+                return self._read(size)
+            rows, keys = rows[:0], keys[:0]
         return Synopsis(self._samples.inputs(keys), targets[rows], keys)
 
     def _list(self) -> Catalogue:

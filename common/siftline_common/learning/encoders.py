@@ -10,6 +10,7 @@ from siftline_common.learning.shapes import no_network
 from siftline_common.schema import Array, Clips, Images, Layout, Sequences, Table
 
 _PIXEL_SPREAD = 64
+_VACANT, _FEWEST = -1, 2  # a code that no category has, and the rows that make a category
 _FARTHEST = 1e4  # in spreads from the centre; it keeps infinities out of the network
 
 
@@ -115,6 +116,7 @@ class Cells(nn.Module):
         columns = list(enumerate(layout.columns))
         numeric = [i for i, column in columns if column.categories is None]
         pairs = [(i, code) for i, column in columns for code in range(len(column.categories or ()))]
+        pairs += [(i, _VACANT) for i, column in columns for _ in range(column.room)]
         self.numbers = _Numbers(len(numeric))
         self.register_buffer("numeric", torch.tensor(numeric, dtype=torch.long))
         self.register_buffer("owners", torch.tensor([i for i, _ in pairs], dtype=torch.long))
@@ -122,6 +124,14 @@ class Cells(nn.Module):
 
     def calibrate(self, rows: Array) -> None:
         self.numbers.calibrate(rows[:, self.numeric.numpy()])
+        # An open column's commonest new categories take its vacant inputs, and keep them.
+        for place in self.owners[self.codes == _VACANT].unique().tolist():
+            cells, own = rows[:, place], self.owners == place
+            new = cells[~np.isnan(cells) & ~np.isin(cells, self.codes[own].numpy())]
+            codes, counts = np.unique(new, return_counts=True)
+            codes = codes[np.argsort(-counts, kind="stable")[: (counts >= _FEWEST).sum()]]
+            vacant = (own & (self.codes == _VACANT)).nonzero()[: len(codes), 0]
+            self.codes[vacant] = torch.from_numpy(codes[: len(vacant)])
 
     def forward(self, rows: Tensor) -> Tensor:
         parts = []

@@ -135,7 +135,10 @@ def encoded_shape(layout: Layout) -> Shape:
         case Sequences():
             return 2 * math.prod(shape[1:]), shape[0]
         case Table():
-            return (sum(2 if c.categories is None else len(c.categories) for c in layout.columns),)
+            columns = layout.columns
+            return (
+                sum(2 if c.categories is None else len(c.categories) + c.room for c in columns),
+            )
     raise no_network(layout)
 
 

@@ -96,11 +96,12 @@ def _runs(count: int) -> list[int]:
     return [count - 1, count, count]
 
 
-class Samples(Message, frozen=True, tag=0):
-    """`release` chose them."""
+class Samples(Message, frozen=True, omit_defaults=True, tag=0):
+    """`release` chose them. `categories` names codes in their open columns, each once."""
 
     release: Count
     batches: Annotated[list[Coded], Meta(max_length=2)]
+    categories: dict[Count, Label] = field(default_factory=dict)
 
 
 class LateLabel(Message, frozen=True):

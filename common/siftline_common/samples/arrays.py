@@ -17,9 +17,9 @@ from siftline_common.schema import Array, Clips, Column, Images, Layout, Sequenc
 _NAMES = ("x_train", "y_train", "site_train", "x_test", "y_test")
 
 
-def read_arrays(path: Path, layout: Layout | None) -> Data:
+def read_arrays(path: Path, layout: Layout | None, *, unlabelled: bool = False) -> Data:
     arrays, names = _load(path)
-    for name in ("x_train",) if layout else ("x_train", "y_train"):
+    for name in ("x_train",) if layout or unlabelled else ("x_train", "y_train"):
         if name not in arrays:
             raise InputError(f"there is no array named {name}; it has {list_names(names)}")
     if "y_test" in arrays and "x_test" not in arrays:

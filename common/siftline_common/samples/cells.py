@@ -9,6 +9,7 @@ import numpy as np
 
 from siftline_common.errors import InputError
 from siftline_common.samples.labels import fold, scalar_text, tidy
+from siftline_common.samples.open_categories import code_of
 from siftline_common.schema import Array, Column
 
 _MISSING = frozenset(
@@ -88,14 +89,17 @@ def cell_number(value: Any) -> float:
 
 
 class Categories:
-    """Positions among a column's categories. A missing or unseen one is NaN."""
+    """Positions among a column's categories, or an open column's codes. Any other is NaN."""
 
     def __init__(self, column: Column) -> None:
-        names = column.categories or ()
+        names, self._open = column.categories or (), bool(column.room)
         self._positions = {fold(name): float(place) for place, name in enumerate(names)}
 
     def position(self, value: object) -> float:
-        return self._positions.get(fold(scalar_text(value)), math.nan)
+        text = scalar_text(value)
+        if self._open:
+            return math.nan if is_missing(text) else float(code_of(text))
+        return self._positions.get(fold(text), math.nan)
 
 
 def finite_float32(values: Any) -> Array:

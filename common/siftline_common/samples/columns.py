@@ -10,11 +10,11 @@ import numpy as np
 from siftline_common.errors import InputError
 from siftline_common.samples.cells import Categories, finite_float32, is_missing, read_number
 from siftline_common.samples.labels import natural_order, scalar_text, usual_spellings
+from siftline_common.samples.open_categories import MAX_CATEGORY_CHARACTERS
 from siftline_common.samples.sheets import TextColumn
 from siftline_common.schema import Array, Column
 
 MAX_CATEGORIES = 100
-MAX_CATEGORY_CHARACTERS = 100
 
 # With fewer distinct values than this, a column says too little about itself to be an identifier.
 _MANY = 20

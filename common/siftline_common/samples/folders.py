@@ -1,8 +1,14 @@
 """Folders of images."""
 
+import hashlib
 import os
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import unquote
 
 import numpy as np
 from PIL import Image
@@ -20,9 +26,13 @@ IMAGE_SUFFIXES = frozenset(
 )
 UNLABELLED_FOLDER = "_unlabelled"
 _SYSTEM_NAMES = frozenset({"__macosx", "@eadir", "thumbs.db", "desktop.ini"})
+_RESERVED = re.compile(r"con|prn|aux|nul|(com|lpt)\d|train", re.IGNORECASE)  # Windows', and ours
+_LONGEST_NAME_BYTES = 200
 
 
-def read_folder(root: Path, layout: Images | None, image_size: int | Images) -> Data:
+def read_folder(
+    root: Path, layout: Images | None, image_size: int | Images, *, unlabelled: bool = False
+) -> Data:
     frame = Images((image_size, image_size)) if isinstance(image_size, int) else image_size
     most = int((MAX_SAMPLE_BYTES / 3) ** 0.5)
     if not 1 <= (side := max(frame.shape)) <= most:
@@ -32,7 +42,7 @@ def read_folder(root: Path, layout: Images | None, image_size: int | Images) -> 
     files = reader.labelled_files(train_folder)
     if not files:
         raise InputError("there are no images in it; give a folder of class folders of images")
-    if layout is None and not any(label for _, label in files):
+    if not (layout or unlabelled) and not any(label for _, label in files):
         raise InputError("its images have no labels; put them in one folder for each class")
     train = reader.read(files, layout)
     if train is None:
@@ -51,6 +61,73 @@ def read_folder(root: Path, layout: Images | None, image_size: int | Images) -> 
 
 def is_hidden(name: str) -> bool:
     return name.startswith(".") or name.lower() in _SYSTEM_NAMES
+
+
+def folder_names(labels: Sequence[str]) -> dict[str, str]:
+    """A folder for each label, safe and distinct on any file system, even one that ignores case.
+
+    >>> list(folder_names(["../up", "crème brûlée", "a", "A", "_unlabelled"]).values())
+    ['%2E.%2Fup', 'crème brûlée', 'a', '%41', '%5Funlabelled']
+    """
+    names, taken = {}, Counter[str]()
+    for label in labels:
+        plain = [c.isalnum() or unicodedata.combining(c) > 0 or c in " ,+()&'.-_" for c in label]
+        plain[0] &= label[0] not in "._- " and not _RESERVED.fullmatch(label.partition(".")[0])
+        plain[-1] &= label[-1] not in ". " and label.lower() not in _SYSTEM_NAMES
+        taken[folded := unicodedata.normalize("NFKD", label).casefold()] += 1
+        if taken[folded] > 1:
+            plain = [ok and not c.isalpha() for c, ok in zip(label, plain, strict=True)]
+        name = "".join(
+            c if ok else "".join(f"%{byte:02X}" for byte in c.encode())
+            for c, ok in zip(label, plain, strict=True)
+        )
+        if len(name.encode()) > _LONGEST_NAME_BYTES:
+            name = f"{name[:40]}~{hashlib.sha256(label.encode()).hexdigest()[:8]}"
+        names[label] = name
+    return names
+
+
+def folder_label(name: str) -> str | None:
+    if name == UNLABELLED_FOLDER:
+        return None
+    decoded = unquote(name)
+    return label_text(name if "\ufffd" in decoded else decoded)
+
+
+def walk_images(root: Path, notes: list[str]) -> Iterator[tuple[Path, str | None]]:
+    """Each training image and the name of its class folder, if any, without a list of them all.
+
+    A folder that someone has made inside `_unlabelled` is a class folder too.
+    """
+    with os.scandir(root) as scan:
+        has_parts = any(entry.name.lower() == "train" for entry in scan)
+    reader = _Reader(root, Images(()))
+    train, test = reader.find_parts() if has_parts else (root, None)
+    notes += reader.notes + ([f"{test.name}/ is left out"] if test else [])
+    strays = found = 0
+    for path, name in _walk(train, None, ()):
+        strays += not _is_image(path)
+        if _is_image(path):
+            found += 1
+            yield path, name
+    if not found:
+        raise InputError("there are no images in it")
+    if strays:
+        notes.append(f"files that are not images are left out: {strays:,}")
+
+
+def _walk(
+    folder: Path, name: str | None, parents: tuple[Path, ...]
+) -> Iterator[tuple[Path, str | None]]:
+    if folder.resolve() in parents:
+        return
+    with os.scandir(folder) as scan:
+        for entry in (entry for entry in scan if not is_hidden(entry.name)):
+            if entry.is_dir():
+                inner = entry.name if name in (None, UNLABELLED_FOLDER) else name
+                yield from _walk(Path(entry), inner, (*parents, folder.resolve()))
+            else:
+                yield Path(entry), name
 
 
 def _children(folder: Path) -> tuple[list[Path], list[Path]]:
@@ -114,7 +191,7 @@ class _Reader:
             for folder, paths in found.items()
             if not paths
         ]
-        labels = {f: None if f.name == UNLABELLED_FOLDER else label_text(f.name) for f in folders}
+        labels = {folder: folder_label(folder.name) for folder in folders}
         return [(path, labels[folder]) for folder in folders for path in found[folder]]
 
     def _images_under(self, folder: Path, parents: tuple[Path, ...]) -> list[Path]:

@@ -33,16 +33,18 @@ def read_data(
     ignore: Sequence[str] = (),
     layout: Layout | None = None,
     image_size: int | Images = 64,
+    unlabelled: bool = False,
 ) -> Data:
     """Read `path`. Every error and note starts with it.
 
-    Without `layout`, one is inferred from the training part, which must have labels. With it, the
-    data is prepared to that layout, and labels and sites may be absent. `image_size` is what
-    larger or mixed images are brought to: the side of a square, or a grey layout.
+    Without `layout`, one is inferred from the training part, which must have labels unless it may
+    be `unlabelled`. With it, the data is prepared to that layout, and labels and sites may be
+    absent. `image_size` is what larger or mixed images are brought to: the side of a square, or a
+    grey layout.
     """
     try:
-        data = _read(Path(path), label, site_column, ignore, layout, image_size)
-        notes = data.notes + (_check_new(data) if layout is None else [])
+        data = _read(Path(path), label, site_column, ignore, layout, image_size, unlabelled)
+        notes = data.notes + (_check_new(data, unlabelled) if layout is None else [])
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     except OSError as error:
@@ -61,6 +63,7 @@ def _read(
     ignore: Sequence[str],
     layout: Layout | None,
     image_size: int | Images,
+    unlabelled: bool,
 ) -> Data:
     if not path.exists():
         raise InputError("there is no such file or folder")
@@ -68,9 +71,9 @@ def _read(
     if not path.is_dir():
         if name.removesuffix(".gz").endswith((".csv", ".tsv")):
             if layout is None:
-                return read_table(path, label, site_column, ignore)
+                return read_table(path, label, site_column, ignore, unlabelled=unlabelled)
             if not isinstance(layout, Table):
-                raise _other_kind("a table", layout)
+                raise other_kind("a table", layout)
             return read_table_as(path, layout, label, site_column)
         if not name.endswith((".npz", ".svm", ".svm.gz")):
             raise InputError(
@@ -81,20 +84,20 @@ def _read(
         raise InputError("--label, --site-column and --ignore are for .csv and .tsv files only")
     if not path.is_dir() and not name.endswith(".npz"):
         if layout is not None and not isinstance(layout, Sparse):
-            raise _other_kind("a file of sparse rows", layout)
+            raise other_kind("a file of sparse rows", layout)
         return read_svmlight(path, layout)
     if not path.is_dir():
-        return read_arrays(path, layout)
+        return read_arrays(path, layout, unlabelled=unlabelled)
     if layout is not None and not isinstance(layout, Images):
-        raise _other_kind("a folder of images", layout)
-    return read_folder(path, layout, image_size)
+        raise other_kind("a folder of images", layout)
+    return read_folder(path, layout, image_size, unlabelled=unlabelled)
 
 
-def _other_kind(found: str, layout: Layout) -> InputError:
+def other_kind(found: str, layout: Layout) -> InputError:
     return InputError(f"this is {found}, and the model takes {plural(layout)}")
 
 
-def _check_new(data: Data) -> list[str]:
+def _check_new(data: Data, unlabelled: bool) -> list[str]:
     """Refuse data that no project can start from, and note what is merely odd."""
     size = sample_bytes(data.train.layout)
     if size > MAX_SAMPLE_BYTES:
@@ -103,9 +106,9 @@ def _check_new(data: Data) -> list[str]:
             f"{format_size(MAX_SAMPLE_BYTES)}; make the samples smaller"
         )
     classes = class_names(data.train.labels)
-    if not classes:
+    if not (classes or unlabelled):
         raise InputError("no sample has a label")
     tested = () if data.test is None else class_names(data.test.labels)
-    if untaught := [name for name in tested if name not in classes]:
+    if classes and (untaught := [name for name in tested if name not in classes]):
         return [f"these classes have test samples only: {list_names(untaught)}"]
     return []

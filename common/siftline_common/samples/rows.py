@@ -25,7 +25,7 @@ class RowCoder:
         self._positions = [
             (place, frozenset(map(float, range(len(column.categories)))))
             for place, column in enumerate(table.columns)
-            if column.categories is not None
+            if column.categories is not None and not column.room
         ]
 
     def code(self, rows: Sequence[Any]) -> Array:

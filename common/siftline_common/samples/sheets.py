@@ -10,23 +10,28 @@ import gzip
 import io
 import itertools
 import json
+import math
 import re
 import zlib
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TextIO
 
 import numpy as np
 
 from siftline_common.errors import InputError
 from siftline_common.samples.labels import tidy
 from siftline_common.schema import Array
+from siftline_common.spreadsheets import cell_text
 
 _DELIMITERS = ",;\t|"
 _HEAD_ROWS = 50
 _CHUNK_ROWS = 256
+_PAGE_CELLS = 200_000
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?|summe|gesamt", re.IGNORECASE)
 
 
@@ -59,52 +64,89 @@ class Sheet:
 
 
 def read_sheet(path: Path, known_names: Sequence[str]) -> Sheet:
-    text = read_text(path, '"CSV UTF-8"')
-    known = {tidy(name).casefold() for name in known_names}
-    guesses = {delimiter: _find_header(text, delimiter, known) for delimiter in _DELIMITERS}
-    delimiter = max(guesses, key=lambda delimiter: guesses[delimiter][0])
-    rows = _rows(text, delimiter)
-    head = list(itertools.islice(rows, guesses[delimiter][1] + 1))
-    if not head:
-        raise InputError("the file is empty")
-    header_line, header = head[-1]
-    notes = []
-    if len(head) > 1:
-        notes.append(f"the header is on line {header_line}; the lines above it are left out")
+    (sheet,) = read_sheets(path, known_names, math.inf)
+    return sheet
 
+
+def read_sheets(
+    path: Path, known_names: Sequence[str], most_cells: float = _PAGE_CELLS
+) -> Iterator[Sheet]:
+    """The file a page at a time. The pages share one list of notes."""
+    with _opened(path, '"CSV UTF-8"') as text:
+        known = {tidy(name).casefold() for name in known_names}
+        guesses = {delimiter: _find_header(text, delimiter, known) for delimiter in _DELIMITERS}
+        delimiter = max(guesses, key=lambda delimiter: guesses[delimiter][0])
+        rows = _rows(text, delimiter)
+        head = list(itertools.islice(rows, guesses[delimiter][1] + 1))
+        if not head:
+            raise InputError("the file is empty")
+        header_line, header = head[-1]
+        notes = []
+        if len(head) > 1:
+            notes.append(f"the header is on line {header_line}; the lines above it are left out")
+        body = _body(rows, header, delimiter, notes)
+        if (columns := _page(header, body, most_cells)) is None:
+            raise InputError(f"there are no rows under the header on line {header_line}")
+        while following := _page(header, body, most_cells):
+            yield Sheet(columns, delimiter, notes)
+            columns = following
+    _refuse_footer(columns)
+    yield Sheet(columns, delimiter, notes)
+
+
+def _page(
+    header: list[str], body: Iterator[tuple[int, list[str]]], most_cells: float
+) -> list[TextColumn] | None:
     codes_of: list[dict[str, int]] = [defaultdict(itertools.count().__next__) for _ in header]
     codes = [array("i") for _ in header]
     lines = array("i")
-    body = _body(rows, header, delimiter, notes)
-    while chunk := list(itertools.islice(body, _CHUNK_ROWS)):
+    while len(lines) * len(header) < most_cells and (
+        chunk := list(itertools.islice(body, _CHUNK_ROWS))
+    ):
         lines.extend([line for line, _ in chunk])
         for place, cells in enumerate(zip(*[row for _, row in chunk], strict=True)):
             codes[place].fromlist(list(map(codes_of[place].__getitem__, cells)))
     if not lines:
-        raise InputError(f"there are no rows under the header on line {header_line}")
-    columns = [
-        TextColumn(tidy(name), list(texts), np.asarray(column), np.asarray(lines))
+        return None
+    return [
+        TextColumn(
+            tidy(cell_text(name)),
+            list(map(cell_text, texts)),
+            np.asarray(column),
+            np.asarray(lines),
+        )
         for name, texts, column in zip(header, codes_of, codes, strict=True)
     ]
-    _refuse_footer(columns)
-    return Sheet(columns, delimiter, notes)
 
 
 def read_text(path: Path, form: str) -> io.StringIO:
     """`form` is what to save the file as, if it is in another encoding."""
-    raw = path.read_bytes()
+    with _opened(path, form) as text:
+        return io.StringIO(text.read())
+
+
+@contextmanager
+def _opened(path: Path, form: str) -> Iterator[TextIO]:
     try:
-        raw = gzip.decompress(raw) if path.suffix.lower() == ".gz" else raw
-        # The standard library's one call that tells UTF-8, UTF-16 and UTF-32 apart.
-        return io.StringIO(raw.decode(json.detect_encoding(raw)), newline=None)
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            # The standard library's one call that tells UTF-8, UTF-16 and UTF-32 apart.
+            encoding = json.detect_encoding(file.read(4))
+            file.seek(0)
+            with io.TextIOWrapper(file, encoding) as text:
+                try:
+                    yield text
+                except UnicodeDecodeError:
+                    text.seek(0)
+                    text.reconfigure(errors="replace")
+                    line = next((n for n, each in enumerate(text, 1) if "\ufffd" in each), 1)
+                    raise InputError(
+                        f"line {line} is not UTF-8 text; save the file as {form}"
+                    ) from None
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"it is damaged, or not a gzip file ({error})") from None
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"line {line} is not UTF-8 text; save the file as {form}") from None
 
 
-def _rows(text: io.StringIO, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+def _rows(text: TextIO, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not blank, each with the line on which it starts."""
     text.seek(0)
     # Without `strict`, a quote that is never closed swallows the rest of the file.
@@ -129,9 +171,7 @@ def _refuse_swallowed_rows(row: list[str], delimiter: str) -> None:
         raise csv.Error("it takes in what looks like the next row")
 
 
-def _find_header(
-    text: io.StringIO, delimiter: str, known: set[str]
-) -> tuple[tuple[int, int, int], int]:
+def _find_header(text: TextIO, delimiter: str, known: set[str]) -> tuple[tuple[int, int, int], int]:
     """How well this delimiter fits, and the number of rows above the header."""
     rows = []
     try:

@@ -16,18 +16,28 @@ from siftline_common.samples.labels import label_text, tidy, usual_spellings
 from siftline_common.samples.sheets import Sheet, TextColumn, read_sheet
 from siftline_common.schema import Array, Table
 
+OWN_PREFIX = "siftline_"  # of the columns that an export adds; one of them repeats the label
 
-def read_table(path: Path, label: str | None, site: str | None, ignore: Sequence[str]) -> Data:
+
+def read_table(
+    path: Path,
+    label: str | None,
+    site: str | None,
+    ignore: Sequence[str],
+    *,
+    unlabelled: bool = False,
+) -> Data:
     """Read a file, and infer its layout."""
     sheet = read_sheet(path, [name for name in (label, site, *ignore) if name])
     names = [column.name for column in sheet.columns]
-    if not label:
+    if not label and (not unlabelled or find_column("label", names) is not None):
         raise InputError(f"name the label column with --label; the columns are {list_names(names)}")
-    label_place = _place(label, names, "--label")
+    label_place = _place(label, names, "--label") if label else None
     site_place = _place(site, names, "--site-column") if site else None
-    if label_place == site_place:
+    if label and label_place == site_place:
         raise InputError(f"column {label!r} cannot be both the label and the site")
     unused = {label_place, site_place}
+    unused.update(place for place, name in enumerate(names) if name.startswith(OWN_PREFIX))
     for name in ignore:
         # A name that the header repeats can still be ignored.
         twins = [place for place, other in enumerate(names) if other == name]
@@ -37,7 +47,7 @@ def read_table(path: Path, label: str | None, site: str | None, ignore: Sequence
     inputs = []
     for place, cells in enumerate(sheet.columns):
         if place not in unused and cells.name:
-            _find(cells.name, names)  # Refuses a name that is there twice.
+            find_column(cells.name, names)  # Refuses a name that is there twice.
             inputs.append(cells)
         elif place not in unused and any(map(str.strip, cells.texts)):
             notes.append(f"column {place + 1} has no name, and is left out")
@@ -48,8 +58,11 @@ def read_table(path: Path, label: str | None, site: str | None, ignore: Sequence
     ]
     if not inferred:
         raise InputError("; ".join(["no column is left to learn from", *notes]))
-    layout = Table(tuple(column for column, _ in inferred), names[label_place])
-    values = [values for _, values in inferred]
+    if label_place is None:
+        notes.append("the rows are unlabelled; if a column holds labels, name it with --label")
+    label = "label" if label_place is None else names[label_place]
+    layout = Table(tuple(column for column, _ in inferred), label)
+    values = np.stack([values for _, values in inferred], axis=1)
     return _data(sheet, layout, values, label_place, site_place, notes)
 
 
@@ -58,30 +71,36 @@ def read_table_as(path: Path, layout: Table, label: str | None, site: str | None
     wanted = [column.name for column in layout.columns]
     label = label or layout.label_column
     sheet = read_sheet(path, [name for name in (label, site, *wanted) if name])
-    names = [column.name for column in sheet.columns]
+    names, notes = [column.name for column in sheet.columns], list(sheet.notes)
+    values = sheet_inputs(sheet, layout, notes)
+    label_place = find_column(label, names, wanted) if label else None
+    if label and label_place is None:
+        notes.append(f"there is no column {label!r}, so the rows are unlabelled")
+    site_place = find_column(site, names) if site else None
+    return _data(sheet, layout, values, label_place, site_place, notes)
+
+
+def sheet_inputs(sheet: Sheet, layout: Table, notes: list[str]) -> Array:
+    """The prepared rows."""
+    wanted, names = [c.name for c in layout.columns], [c.name for c in sheet.columns]
     inputs = []
     for name in wanted:
-        place = _find(name, names, wanted)
+        place = find_column(name, names, wanted)
         if place is None:
             raise InputError(
                 f"there is no column {name!r}, which the model needs; "
                 f"the columns are {list_names(names)}"
             )
         inputs.append(sheet.columns[place])
-    notes = list(sheet.notes)
     marks = decimal_marks(inputs, sheet.delimiter)
     values = [
         column_values(cells, column, mark, notes)
         for cells, column, mark in zip(inputs, layout.columns, marks, strict=True)
     ]
-    label_place = _find(label, names, wanted) if label else None
-    if label and label_place is None:
-        notes.append(f"there is no column {label!r}, so the rows are unlabelled")
-    site_place = _find(site, names) if site else None
-    return _data(sheet, layout, values, label_place, site_place, notes)
+    return np.stack(values, axis=1)
 
 
-def _find(name: str, names: Sequence[str], taken: Sequence[str] = ()) -> int | None:
+def find_column(name: str, names: Sequence[str], taken: Sequence[str] = ()) -> int | None:
     """The place of `name` among tidy `names`.
 
     Letter case is forgiven, except towards a name that `taken` lists as another column's.
@@ -100,7 +119,7 @@ def _find(name: str, names: Sequence[str], taken: Sequence[str] = ()) -> int | N
 
 
 def _place(name: str, names: Sequence[str], option: str) -> int:
-    place = _find(name, names)
+    place = find_column(name, names)
     if place is not None:
         return place
     by_folded = {other.casefold(): other for other in names}
@@ -112,12 +131,11 @@ def _place(name: str, names: Sequence[str], option: str) -> int:
 def _data(
     sheet: Sheet,
     layout: Table,
-    values: list[Array],
+    inputs: Array,
     label_place: int | None,
     site_place: int | None,
     notes: list[str],
 ) -> Data:
-    inputs = np.stack(values, axis=1)
     labels = np.full(len(inputs), None)
     if label_place is not None:
         labels = _labels(sheet.columns[label_place], notes)
@@ -125,7 +143,7 @@ def _data(
     return Data(Dataset(layout, inputs, labels, sites), notes=notes)
 
 
-def _names(cells: TextColumn) -> list[str | None]:
+def cell_labels(cells: TextColumn) -> list[str | None]:
     names = []
     for code, text in enumerate(cells.texts):
         try:
@@ -147,7 +165,7 @@ def _for_each_row(cells: TextColumn, names: list[str | None], notes: list[str]) 
 
 
 def _labels(cells: TextColumn, notes: list[str]) -> Array:
-    names = _names(cells)
+    names = cell_labels(cells)
     # These look like marks of a missing value, but "Na" is sodium, and "-" is a class beside "+".
     spared = {"Na", "-"} if "+" in names else {"Na"}
     marks = {name for name in names if name and is_missing(name)} - spared
@@ -164,7 +182,7 @@ def _labels(cells: TextColumn, notes: list[str]) -> Array:
 
 
 def _sites(cells: TextColumn, notes: list[str]) -> Array:
-    names = _names(cells)
+    names = cell_labels(cells)
     if None in names:
         raise InputError(f"{cells.place(names.index(None))}: the row names no site")
     return _for_each_row(cells, names, notes)

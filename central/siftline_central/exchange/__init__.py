@@ -1,0 +1,1 @@
+"""Samples and labels, to and from files."""
