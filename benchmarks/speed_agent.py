@@ -15,16 +15,13 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
-from speed_rig import Bench, centre, wait_until
+from speed_rig import SENDING, SHARE, Bench, centre, wait_until
 
 from siftline_central.project import open_store, read_settings
 from siftline_common.release.manifest import INPUT
 from siftline_common.release.runtime import Model, session_options
 from siftline_edge import Agent
 
-SHARE = 0.03
-# At these speeds, 3% is far more than the default budget of a day.
-SENDING = {"site.share": SHARE, "site.budget": "unlimited"}
 _BATCH = 64
 
 

@@ -12,7 +12,7 @@ from contextlib import ExitStack, closing
 import msgspec
 import numpy as np
 from paho.mqtt import client as paho
-from speed_rig import HOST, Bench, Centre, centre, cpu_s
+from speed_rig import HOST, SHARE, Bench, Centre, centre, cpu_s
 
 from siftline_central.project import open_store
 from siftline_common.mqtt import MqttTransport
@@ -52,7 +52,8 @@ class _Site:
 
 
 def coded(images: np.ndarray, labels: np.ndarray, size: int) -> list[Coded]:
-    samples = [Sample(30 * i, x.tobytes(), str(labels[i])) for i, x in enumerate(images)]
+    ids = np.random.default_rng(0).geometric(SHARE, len(images)).cumsum().tolist()
+    samples = [Sample(ids[i], x.tobytes(), str(labels[i])) for i, x in enumerate(images)]
     layout = Images(images.shape[1:])
     return [Coded.pack(samples[i : i + size], layout) for i in range(0, len(samples), size)]
 
@@ -92,7 +93,7 @@ class Senders:
 
 
 def ingest_figures(bench: Bench) -> dict:
-    images, labels = bench.mnist()
+    images, labels = (each[: 28_000 if bench.quick else None] for each in bench.mnist())
     parcels = {name: coded(images, labels, size) for name, size in _PARCEL_SAMPLES.items()}
     seconds = {name: [] for name in ("bare", *parcels)}
     with centre(bench.mnist_project(), {"site.budget": "unlimited"}) as live, ExitStack() as stack:

@@ -22,6 +22,9 @@ from siftline_common.config import load_settings, render_settings
 
 MB = 1e6
 INITIAL = 1000  # MNIST samples that train the first release; the rest are the stream
+SHARE = 0.03
+# At these speeds, 3% is far more than the default budget of a day.
+SENDING = {"site.share": SHARE, "site.budget": "unlimited"}
 # Nothing but what is timed should run, so no policy may start a retrain or a study.
 _QUIET = {"retraining.policy": "never", "tuning.start": "never"}
 

@@ -23,6 +23,8 @@ ONE = 64  # what one symbol adds to its count; priors may be fractions of it
 _BITS = 16
 _TOTAL = 1 << _BITS
 _LOW = 1 << 24  # the state stays from here to 256 times this
+_FEW_CONTEXTS = 8  # it costs less to prepare this many than to find which occur
+_TOO_SHORT = "coded data ends too soon"
 
 
 def _bounds(counts: Array) -> Array:
@@ -68,40 +70,42 @@ class Decoder:
         self._bytes = iter(data[4:])
 
     def symbols(self, counts: Array, contexts: Array, symbols: Array) -> Array:
-        used, positions = np.unique(contexts, return_inverse=True)
-        rows = _bounds(counts[used]).tolist()
-        state, found = self._state, []
-        for position in positions.tolist():
-            row, slot = rows[position], state & (_TOTAL - 1)
-            symbol = bisect_right(row, slot) - 1
-            state = (row[symbol + 1] - row[symbol]) * (state >> _BITS) + slot - row[symbol]
-            if state < _LOW:
-                state = self._refilled(state)
-            found.append(symbol)
-        self._state, symbols = state, np.array(found, np.int64)
+        used, positions = counts, contexts
+        if len(counts) > _FEW_CONTEXTS:
+            present, positions = np.unique(contexts, return_inverse=True)
+            used = counts[present]
+        state, found, following = self._state, [], self._bytes.__next__
+        try:
+            for row in map(_bounds(used).tolist().__getitem__, positions.tolist()):
+                slot = state & 0xFFFF
+                after = bisect_right(row, slot)
+                start = row[after - 1]
+                state = (row[after] - start) * (state >> 16) + slot - start
+                while state < _LOW:
+                    state = state << 8 | following()
+                found.append(after)
+        except StopIteration:
+            raise ProtocolError(_TOO_SHORT) from None
+        self._state, symbols = state, np.array(found, np.int64) - 1
         np.add.at(counts, (contexts, symbols), ONE)
         return symbols
 
     def bits(self, lengths: Array, values: Array) -> Array:
-        state, found = self._state, []
-        for spare in (_BITS - lengths).tolist():
-            value, rest = divmod(state & (_TOTAL - 1), 1 << spare)
-            state = self._refilled((state >> _BITS << spare) + rest)
-            found.append(value)
+        state, found, following = self._state, [], self._bytes.__next__
+        try:
+            for spare in (_BITS - lengths).tolist():
+                found.append((state & 0xFFFF) >> spare)
+                state = state >> 16 << spare | state & (1 << spare) - 1
+                while state < _LOW:
+                    state = state << 8 | following()
+        except StopIteration:
+            raise ProtocolError(_TOO_SHORT) from None
         self._state = state
         return np.array(found, np.int64)
 
     def finish(self) -> None:
         if self._state != _LOW or next(self._bytes, None) is not None:
             raise ProtocolError("coded data is damaged")
-
-    def _refilled(self, state: int) -> int:
-        try:
-            while state < _LOW:
-                state = state << 8 | next(self._bytes)
-        except StopIteration:
-            raise ProtocolError("coded data ends too soon") from None
-        return state
 
 
 Coder = Encoder | Decoder

@@ -168,7 +168,7 @@ class Selection:
                 firsts.setdefault(waiting.release, []).append((waiting, label))
             found = (self._private or self._outbox).relabel(id_, label)
             if not found and (sample := self._spool.get(id_)):
-                spooled[id_], found = dataclasses.replace(sample, label=label), True
+                spooled[id_], found = Sample(id_, sample.raw, label, sample.audit_level), True
             if not found and waiting:
                 candidates[id_], found = (Sample(id_, waiting.raw, label), name), True
             known.append(found)
