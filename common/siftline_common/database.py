@@ -42,7 +42,7 @@ def write_private(path: Path, content: bytes) -> None:
 
 
 def open_database(
-    path: Path, tables: str, format_version: int, *, durable: bool = True
+    path: Path, tables: str, format_version: int, *, durable: bool = True, page_bytes: int = 4096
 ) -> sqlite3.Connection:
     """Open the database at `path`, creating it from the SQL in `tables` if it is new.
 
@@ -57,6 +57,7 @@ def open_database(
         database.execute(f"PRAGMA synchronous = {'FULL' if durable else 'OFF'}")
         database.execute("PRAGMA journal_size_limit = 16000000")
         if found == 0:
+            database.execute(f"PRAGMA page_size = {page_bytes}")
             database.execute("PRAGMA journal_mode = WAL")
             database.executescript(
                 f"BEGIN IMMEDIATE; {tables}; PRAGMA user_version = {format_version}; COMMIT"

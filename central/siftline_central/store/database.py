@@ -16,6 +16,7 @@ from siftline_common.schema import Layout
 
 FILE = "coordinator.db"
 _FORMAT = 1
+_PAGE_BYTES = 16384  # samples pack closer than in 4 kB, and take fewer writes
 _TABLES = f"""
 CREATE TABLE project (
     identity BLOB NOT NULL, labels_taken INTEGER NOT NULL DEFAULT 0,
@@ -66,12 +67,14 @@ class Store:
                 f"{path.parent} holds no project; make one with `siftline-central init`"
             )
         self.transaction: sqlite3.Connection = open_database(
-            path, _TABLES, _FORMAT, durable=durable
+            path, _TABLES, _FORMAT, durable=durable, page_bytes=_PAGE_BYTES
         )
         # For every writer: an update, too, leaves a copy of the row behind.
         self.transaction.execute("PRAGMA secure_delete = ON")
         self.folder = path.parent
         database = self.transaction
+        # Each site adds to its own leaves of several indexes, and those should stay at hand.
+        database.execute("PRAGMA cache_size = -32000")
         if identity is not None:
             with database:
                 content = msgspec.msgpack.encode(identity)

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import StrEnum
+from itertools import chain, islice
 
 import numpy as np
 
@@ -21,6 +22,7 @@ INITIAL = 0
 MEASURING_AUDITS = 2000  # the latest labelled audit samples measure; older ones go on to teach
 OPERATOR_REVISION = 2**63 - 1  # a label given at the centre outranks any from a site
 _PAGE_BYTES = 1_000_000
+_ROWS_AT_ONCE = 128
 _TOMBSTONES = 1_000_000  # a site repeats only its last few parcels
 _TRUTH = "audit_level IS NOT NULL AND labelled_by != 'teacher'"  # false without a label
 _FIRST_MEASURING = f"""(SELECT max(first_measuring, coalesce((
@@ -28,17 +30,22 @@ _FIRST_MEASURING = f"""(SELECT max(first_measuring, coalesce((
     ORDER BY position DESC LIMIT 1 OFFSET {MEASURING_AUDITS - 1}), 0)) FROM project)"""
 MEASURING = f"{_TRUTH} AND position >= {_FIRST_MEASURING}"
 _AT_POSITIONS = "json_each(?) CROSS JOIN samples ON position = value"  # in the order given
+_COUNT = (
+    "INSERT INTO sample_counts VALUES ({}) "
+    "ON CONFLICT DO UPDATE SET count = count + excluded.count;"
+)
 
 
-def _counted(row: str, change: int) -> str:
-    key = (
+def _kind(row: str) -> str:
+    return (
         f"coalesce({row}.label, ''), coalesce({row}.labelled_by, ''), "
         f"{row}.audit_level IS NOT NULL AND {row}.site != {INITIAL}"
     )
-    return (
-        f"INSERT INTO sample_counts VALUES ({key}, {change}) "
-        "ON CONFLICT DO UPDATE SET count = count + excluded.count;"
-    )
+
+
+def _counted(row: str, change: int) -> str:
+    """For a trigger. `add` counts for itself, as a trigger would double its time."""
+    return _COUNT.format(f"{_kind(row)}, {change}")
 
 
 TABLES = f"""
@@ -59,7 +66,6 @@ CREATE TABLE deleted (site INTEGER NOT NULL, id INTEGER NOT NULL, UNIQUE (site, 
 CREATE TABLE sample_counts (
     label TEXT, labelled_by TEXT, audit INTEGER, count INTEGER NOT NULL,
     PRIMARY KEY (label, labelled_by, audit)) WITHOUT ROWID;
-CREATE TRIGGER sample_added AFTER INSERT ON samples BEGIN {_counted("new", 1)} END;
 CREATE TRIGGER sample_removed AFTER DELETE ON samples BEGIN {_counted("old", -1)} END;
 CREATE TRIGGER sample_labelled AFTER UPDATE OF label, labelled_by ON samples
     BEGIN {_counted("old", -1)} {_counted("new", 1)} END;
@@ -123,19 +129,33 @@ class SampleStore:
         Their labels count as the site's own, unless they are `by` someone else.
         """
         by = by or (LabelledBy.INITIAL if site == INITIAL else LabelledBy.SITE)
-        last = self.last_position()
-        added = self._database.executemany(
-            "INSERT OR IGNORE INTO samples SELECT NULL, ?1, ?2, ?3, ?4, ?5, ?6, ?7, "
-            "iif(?7 IS NULL, NULL, ?8), 0, NULL, ?9 "
-            "WHERE NOT EXISTS (SELECT 1 FROM deleted WHERE site = ?1 AND id = ?2)",
-            (
-                (site, s.id, wall, release, s.fidelity, s.audit_level, s.label, by.value, s.raw)
-                for s in samples
-            ),
-        ).rowcount
-        query = "SELECT count(label) FROM samples NOT INDEXED WHERE position > ?"
-        self.count_labels(self._database.execute(query, [last]).fetchone()[0])
-        return added
+        last, samples = self.last_position(), iter(samples)
+        most = min(_ROWS_AT_ONCE, 1 + _PAGE_BYTES // sample_bytes(self._layout))
+        while rows := [
+            (s.id, s.fidelity, s.audit_level, s.label, s.raw) for s in islice(samples, most)
+        ]:
+            self._insert([site, wall, release, by.value], rows)
+        counts = self._database.execute(
+            f"SELECT {_kind('samples')}, count(*) FROM samples NOT INDEXED WHERE position > ? "
+            "GROUP BY 1, 2, 3",
+            [last],
+        ).fetchall()
+        self._database.executemany(_COUNT.format("?, ?, ?, ?"), counts)
+        self.count_labels(sum(count for label, *_, count in counts if label))
+        return sum(count for *_, count in counts)
+
+    def _insert(self, shared: list[object], rows: Sequence[tuple[object, ...]]) -> None:
+        """Many rows a statement take half the time. Few lengths keep the statements cached."""
+        while rows:
+            count = 1 << len(rows).bit_length() - 1
+            self._database.execute(
+                "INSERT OR IGNORE INTO samples SELECT NULL, ?1, column1, ?2, ?3, column2, column3, "
+                "column4, iif(column4 IS NULL, NULL, ?4), 0, NULL, column5 "
+                f"FROM (VALUES {', '.join(['(?, ?, ?, ?, ?)'] * count)}) "
+                "WHERE NOT EXISTS (SELECT 1 FROM deleted WHERE site = ?1 AND id = column1)",
+                [*shared, *chain.from_iterable(rows[:count])],
+            )
+            rows = rows[count:]
 
     def remove(self, positions: Iterable[int] | Array) -> int:
         """Delete samples for good, and return how many were found."""
