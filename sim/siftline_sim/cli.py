@@ -216,6 +216,19 @@ def demo(out: Path, watch: bool, http: str | None) -> None:
     _run(*demo_run(), out.absolute())
 
 
+@main.command()
+@click.argument("kind", type=click.Choice(["photos", "telemetry"]))
+@click.option("--out", required=True, type=OUT, metavar="DIR", help="A new or empty folder.")
+def practice(kind: str, out: Path) -> None:
+    """Write made-up data for a tutorial."""
+    from siftline_sim.practice import write_photos, write_telemetry
+
+    if out.exists() and any(out.iterdir()):
+        raise InputError(f"{out} is not empty; choose a new folder")
+    (write_photos if kind == "photos" else write_telemetry)(out)
+    click.echo(f"Wrote {kind} to {out}")
+
+
 def _watch(http: str | None) -> None:
     from siftline_common.web_guard import parse_address
 
