@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from siftline_central.brokers.settings import BrokerSettings
 from siftline_central.federation.settings import FederationSettings
+from siftline_central.labelling.settings import LabellingSettings
 from siftline_central.retention import RetentionSettings
 from siftline_central.tuning.settings import TuningSettings
 from siftline_common.config import about, check_quantity, suggest
@@ -142,6 +143,7 @@ class ProjectSettings(msgspec.Struct, frozen=True):
     retraining: RetrainingSettings = msgspec.field(default_factory=RetrainingSettings)
     drift: DriftSettings = msgspec.field(default_factory=DriftSettings)
     gate: GateSettings = msgspec.field(default_factory=GateSettings)
+    labelling: LabellingSettings = msgspec.field(default_factory=LabellingSettings)
     model: ModelSettings = msgspec.field(default_factory=ModelSettings)
     synopsis: SynopsisSettings = msgspec.field(default_factory=SynopsisSettings)
     training: TrainingSettings = msgspec.field(default_factory=TrainingSettings)
@@ -164,6 +166,7 @@ def anchored(settings: Settings, folder: Path) -> Settings:
         settings,
         retraining=replace(retraining, policy=relative_to(folder, retraining.policy)),
         drift=replace(drift, detector=relative_to(folder, drift.detector)),
+        labelling=settings.labelling.anchored(folder),
         model=settings.model.anchored(folder),
         broker=settings.broker.anchored(folder),
         synopsis=replace(settings.synopsis, kind=relative_to(folder, settings.synopsis.kind)),

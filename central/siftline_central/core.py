@@ -31,9 +31,10 @@ from siftline_central.jobs import (
     Studied,
     TrialEnded,
 )
+from siftline_central.labelling import editing
 from siftline_central.removal import Removal
 from siftline_central.retraining import Request, Retraining
-from siftline_central.store import commands
+from siftline_central.store import commands, edits
 from siftline_central.store.commands import Command, Outcome
 from siftline_central.store.database import Store
 from siftline_central.store.records import Trained
@@ -180,6 +181,9 @@ class CoordinatorCore:
         match command:
             case commands.Retrain(canary):
                 self._retraining.ask(Request(answer, canary))
+            case edits.EditSamples() | edits.UndoEdit() | edits.NameClass():
+                editing.carry_out(self._store, number, command, wall)
+                answer(Outcome(), wall)
             case commands.Tune():
                 self._studies.ask(number, command)
             case commands.Delete():

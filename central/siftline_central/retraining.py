@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from siftline_central.cold_start import FirstLabels
 from siftline_central.config import NEVER, PERIODIC, ProjectSettings
+from siftline_central.decisions.effort import Effort
 from siftline_central.decisions.rollout import Releaser
 from siftline_central.decisions.schedule import consult, load_policy
 from siftline_central.decisions.watch import Watch
@@ -59,6 +60,7 @@ class Retraining:
         self.calls = Calls(store, settings.federation, fleet, online=deciding)
         self.last_job = store.history.last_job()
         self._first_labels = FirstLabels(store, settings.retraining.min_new_labels)
+        self._effort = Effort(store, settings, deciding=deciding)
         self._running: _Running | None = None
         self._asked: list[Request] = []  # these wait for the next job
         self._tuning = False
@@ -90,6 +92,7 @@ class Retraining:
         waits_s = (
             self._watch.due_in_s(wall),
             self._periodic_in_s(wall),
+            self._effort.due_in_s(self.last_job, wall),
             self._releaser.due_at - wall,
         )
         return min((wait_s for wait_s in waits_s if wait_s > 0), default=math.inf)
@@ -108,6 +111,8 @@ class Retraining:
         if self._periodic_in_s(wall) <= 0 and not (self._busy() or self._lacking()):
             every = format_duration(self._settings.retraining.every_s)
             return Entry(wall, Kind.RETRAIN, current, f"one is due every {every}")
+        if not (choice or self._busy()) and self._effort.due_in_s(self.last_job, wall) <= 0:
+            return Entry(wall, Kind.RETRAIN, current, self._effort.reason(self.last_job))
         return choice
 
     def _ask_if_young(self) -> None:

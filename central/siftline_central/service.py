@@ -14,6 +14,7 @@ from siftline_central.brokers.kept import KeptBroker
 from siftline_central.config import ProjectSettings
 from siftline_central.core import CoordinatorCore, Event
 from siftline_central.jobs import CancelJob, Interim, Job, JobFailed, JobNews, TrainJob, TuneJob
+from siftline_central.labelling.background import labelling
 from siftline_central.store import database
 from siftline_central.store.database import Store
 from siftline_central.store.sites import keys_by_address
@@ -88,6 +89,7 @@ def serve(
             broker = KeptBroker(folder, settings.broker, store.identity, admitted)
             resources.callback(broker.close)
         if online:
+            resources.enter_context(labelling(folder, settings.labelling, wall))
             log.info("serving through %s", settings.broker.address)
         while not done():
             try:

@@ -11,6 +11,7 @@ from rich.table import Table
 
 from siftline_central.federation.settings import NO_FLOWER, has_flower
 from siftline_central.fleet import SITE_SETTINGS
+from siftline_central.labelling.standing import describe_labelling, labelling_status
 from siftline_central.logbook import describe_entries, entry_status, moment
 from siftline_central.removal import retention_status
 from siftline_central.store import database
@@ -64,6 +65,7 @@ def read_status(folder: Path) -> dict[str, Any]:
             "audit_samples": audits,
             "new_labels": store.samples.labels_taken() - job.labels_taken,
             "retention": retention_status(store),
+            "labelling": labelling_status(store),
             "training_failure": job.failure or None,
             "sites": {
                 site.name: _site_status(site, release, settings) for site in store.sites.all()
@@ -109,6 +111,7 @@ def print_status(status: dict[str, Any]) -> None:
         status["summary"],
         f"Store: {status['samples']:,} samples, {status['labelled_samples']:,} labelled, "
         f"{status['audit_samples']:,} audit; {status['new_labels']:,} labels are new",
+        *describe_labelling(status["labelling"]),
         f"Fidelity at sites that are short of bytes: {status['fidelity']}",
     ]
     if status["retention"]["summary"]:

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 
 import msgspec
 
+from siftline_central.store.edits import Editing
+
 _KEPT_COMMANDS = 1000
 
 
@@ -97,6 +99,7 @@ Command = (
     | Pin
     | Unpin
     | LabelSamples
+    | Editing
     | Delete
     | Import
 )

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from siftline_central.store import history, samples, studies, updates
+from siftline_central.store import edits, guesses, history, samples, studies, updates
 from siftline_central.store.commands import CommandQueue
 from siftline_central.store.history import History
 from siftline_central.store.journal import Journal
@@ -33,6 +33,8 @@ CREATE TABLE reports (
 CREATE INDEX reports_site ON reports (site, position);
 
 {samples.TABLES}
+{guesses.TABLES}
+{edits.TABLES}
 {history.TABLES}
 {studies.TABLES}
 {updates.TABLE}
@@ -85,6 +87,8 @@ class Store:
             raise InputError(f"{path} is empty; restore it from a backup")
         self.identity = msgspec.msgpack.decode(row[0], type=Identity)
         self.samples = samples.SampleStore(database, self.identity.layout)
+        self.guesses = guesses.GuessStore(database)
+        self.edits = edits.EditStore(database)
         self.sites = SiteStore(database)
         self.updates = updates.UpdateStore(database)
         self.history = History(database)

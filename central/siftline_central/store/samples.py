@@ -57,7 +57,7 @@ CREATE TABLE samples (
 CREATE INDEX samples_centre ON samples (centre_serial) WHERE centre_serial IS NOT NULL;
 CREATE INDEX samples_audit ON samples (position, site) WHERE audit_level IS NOT NULL;
 CREATE INDEX samples_truth ON samples (position) WHERE {_TRUTH};
-CREATE INDEX samples_unlabelled ON samples (position) WHERE label IS NULL AND audit_level IS NULL;
+CREATE INDEX samples_selected ON samples (label IS NOT NULL) WHERE audit_level IS NULL;
 CREATE INDEX samples_label ON samples (label) WHERE label IS NOT NULL;
 CREATE INDEX samples_source ON samples (label, labelled_by) WHERE label IS NOT NULL;
 CREATE INDEX samples_site ON samples (site, label, labelled_by) WHERE label IS NOT NULL;

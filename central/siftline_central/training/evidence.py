@@ -21,7 +21,8 @@ def measure(
 ) -> tuple[float | None, Evidence]:
     """The model's score, and the duels. Both run as the bytes that sites get."""
     measured, taught = material.measured, material.taught
-    taught = taught.take(evenly(taught.targets, _TAUGHT_SAMPLES, rng))
+    given = np.flatnonzero(~taught.index.model_labelled)  # a teacher's labels are not the truth
+    taught = taught.take(given[evenly(taught.targets[given], _TAUGHT_SAMPLES, rng)])
     served, answers = choices(serving, measured.inputs), choices(model, measured.inputs)
     index, classes = measured.index, np.array(material.classes, object)
 

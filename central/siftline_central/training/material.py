@@ -98,6 +98,8 @@ def _find_change(
         older, latest = np.split(keys, [-most // 2])
         keys = np.concatenate([rng.choice(older, most // 2, replace=False), latest])
     index = samples.index(np.union1d(keys, held.positions))
+    # Or a teacher that differs from people could have the gate's own samples left out.
+    index = index.take(~index.model_labelled)
     if not len(keys := index.positions):
         return None
     points, targets = _points(samples, keys, serving), source.targets(index.labels)
