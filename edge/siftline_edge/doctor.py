@@ -157,7 +157,7 @@ def _judge(contact: Contact, state: SiteState) -> Iterator[Finding]:
 
 def _coordinator(contact: Contact, site: str) -> Finding:
     if contact.answered:
-        return Finding("coordinator", "ok", f"it answers, and knows this site as {site!r}")
+        return Finding("coordinator", "ok", f"it answered the last check-in of {site!r}")
     if contact.bad_answer:
         return Finding("coordinator", "failed", contact.bad_answer, _NEW_INVITE)
     advice = (

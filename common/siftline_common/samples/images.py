@@ -58,6 +58,15 @@ def open_picture(sample: Any, shape: tuple[int, ...]) -> Image.Image:
     return _as_shown(_from_array(sample), keep_alpha)
 
 
+def pixels_in(file: bytes) -> int:
+    """By its header alone. It is 0 for a file that `open_picture` will refuse at once."""
+    try:
+        with Image.open(io.BytesIO(file), formats=_FORMATS) as image:
+            return image.width * image.height
+    except Exception:
+        return 0
+
+
 def resize(picture: Image.Image, layout: Images) -> Image.Image:
     """A crop could cut off the very thing to classify, so it is only for models that ask for it."""
     height, width = layout.shape[:2]

@@ -25,13 +25,14 @@ from starlette.routing import Route
 
 from siftline_common.database import write_private
 from siftline_common.errors import InputError, SiftlineError
-from siftline_common.samples.prepare import prepare, prepare_batch
+from siftline_common.samples.prepare import prepare
 from siftline_common.schema import Clips, Images
 from siftline_common.web_guard import App, WebGuard, is_loopback, parse_address
 from siftline_edge.settings import AgentSettings
 from siftline_edge.sources import messages, metrics
 from siftline_edge.sources.contents import Samples
 from siftline_edge.sources.feed import Feed, Stopping
+from siftline_edge.sources.json_body import TooLargeError
 from siftline_edge.sources.predictions import records
 
 log = logging.getLogger(__name__)
@@ -156,13 +157,11 @@ class _Api:
                     return work(upload)
                 return await self._in_thread(work, upload)
             async with self._large:
-                async with asyncio.timeout(_UPLOAD_S):
-                    upload = await _receive(request)
-                return await self._in_thread(work, upload)
+                return await self._in_thread(work, await _receive(request))
         except InputError as error:
             self._feed.reject(error)
-            return _error(413 if isinstance(error, messages.TooLargeError) else 400, error)
-        except Stopping:
+            return _error(413 if isinstance(error, TooLargeError) else 400, error)
+        except (Stopping, asyncio.CancelledError):  # only a shutdown cancels a request
             return _error(503, "the agent is stopping")
         except SiftlineError as error:
             return _error(503, error)
@@ -192,7 +191,7 @@ class _Api:
         if not isinstance(layout, Images):
             raise InputError("send one file at a time")
         messages.check_count(len(files), layout)
-        return Samples(prepare_batch(layout, files))
+        return Samples(messages.prepare_all(files, layout))
 
     def _label(self, upload: _Upload) -> Response:
         pairs: messages.Pairs = []
@@ -214,6 +213,11 @@ class _Api:
 
 
 async def _receive(request: Request) -> _Upload:
+    async with asyncio.timeout(_UPLOAD_S):
+        return await _parts(request)
+
+
+async def _parts(request: Request) -> _Upload:
     query = request.query_params
     ids: list[Any] = query.getlist("id")
     labels: list[Any] = query.getlist("label")

@@ -2,65 +2,31 @@
 
 import base64
 import binascii
-import json
-import re
 from typing import Any
 
-import msgspec
+import numpy as np
 
 from siftline_common.errors import InputError
+from siftline_common.samples.images import MAX_PIXELS, pixels_in
 from siftline_common.samples.labels import label_text
 from siftline_common.samples.prepare import prepare, prepare_batch
-from siftline_common.schema import Clips, Images, Layout, Sparse, Table, plural, sample_bytes
+from siftline_common.schema import Array, Clips, Images, Layout, Sparse, Table, plural, sample_bytes
 from siftline_edge.sources.contents import Samples, is_one_sample, read_labels, read_samples
+from siftline_edge.sources.json_body import TooLargeError, is_json, parse_json
 
 MAX_BODY_BYTES = 32_000_000
 MAX_SAMPLES = 10_000
 MAX_PREPARED_BYTES = 32_000_000
-MAX_JSON_VALUES = 2_000_000  # each takes some 60 bytes of memory, however short its text
-MAX_JSON_DEPTH = 8
+MAX_PIXELS_IN_ALL = 1_000_000_000  # a few kB of PNG can take a second to decode
 
 Pairs = list[tuple[object, object]]
-_JSON = re.compile(rb"(?:\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*[\[{]")
 _NPY = b"\x93NUMPY"
 _ONE, _MANY = ("sample", "image"), ("samples", "images")
 
 
-def _json_type(depth: int) -> Any:
-    scalar = bool | int | float | str | None
-    if depth == 0:
-        return scalar
-    inner = _json_type(depth - 1)
-    return scalar | list[inner] | dict[str, inner]  # type: ignore[valid-type]
-
-
-_DECODER = msgspec.json.Decoder(_json_type(MAX_JSON_DEPTH))
-
-
-class TooLargeError(InputError):
-    """Past a stated limit."""
-
-
-def is_json(body: bytes) -> bool:
-    """By content, as curl and MQTT clients often name no type, or the wrong one."""
-    return _JSON.match(body) is not None
-
-
-def parse_json(body: bytes) -> Any:
-    if len(body) > MAX_JSON_VALUES and sum(map(body.count, b",[{")) > MAX_JSON_VALUES:
-        raise TooLargeError(
-            f"the JSON has over {MAX_JSON_VALUES:,} values; send fewer, or images as files"
-        )
-    try:
-        try:
-            return _DECODER.decode(body)
-        except (msgspec.DecodeError, UnicodeDecodeError):
-            # Python writes NaN, and Windows a byte-order mark. The slower parser takes both.
-            return msgspec.convert(json.loads(body), _DECODER.type)
-    except (msgspec.ValidationError, RecursionError):
-        raise InputError(f"the JSON is nested more than {MAX_JSON_DEPTH} deep") from None
-    except ValueError as error:
-        raise InputError(f"the JSON is malformed: {error}") from None
+def read_json(body: bytes, layout: Layout) -> Any:
+    # For a table, an array of numbers would give categories by position, and a list by name.
+    return parse_json(body, () if isinstance(layout, Table | Sparse) else _ONE + _MANY)
 
 
 def check_count(count: int, layout: Layout) -> None:
@@ -69,11 +35,20 @@ def check_count(count: int, layout: Layout) -> None:
         raise TooLargeError(f"{count:,} samples are too many at once; send up to {most:,}")
 
 
+def prepare_all(samples: list[Any], layout: Layout) -> Array:
+    parts = (part for each in samples for part in (each if isinstance(each, list) else [each]))
+    files = [p for p in parts if isinstance(p, bytes)] if isinstance(layout, Images | Clips) else []
+    may_exceed = len(files) * MAX_PIXELS > MAX_PIXELS_IN_ALL
+    if may_exceed and sum(map(pixels_in, files)) > MAX_PIXELS_IN_ALL:
+        raise TooLargeError(f"the images have over {MAX_PIXELS_IN_ALL:,} pixels in all; send fewer")
+    return prepare_batch(layout, samples)
+
+
 def samples_in(body: bytes, layout: Layout, id_column: str) -> Samples:
     if not body:
         raise InputError(f"the body is empty; this model takes {plural(layout)}")
     if is_json(body):
-        return samples_in_json(parse_json(body), layout, id_column)
+        return samples_in_json(read_json(body, layout), layout, id_column)
     if body.startswith(_NPY):
         return read_samples(body, ".npy", layout, id_column, lambda n: check_count(n, layout))
     if isinstance(layout, Images):
@@ -95,9 +70,9 @@ def samples_in_json(value: Any, layout: Layout, id_column: str) -> Samples:
     labels = ids = None
     if isinstance(value, dict) and (key := _key(value, _MANY, layout)):
         items, labels, ids = value[key], value.get("labels"), value.get("ids")
-        if not isinstance(items, list):
+        if not isinstance(items, list | np.ndarray):
             raise InputError(f"{key} must be a list")
-    elif isinstance(value, list) and _is_batch(value, layout):
+    elif isinstance(value, list | np.ndarray) and _is_batch(value, layout):
         items = value
     else:
         sample, label, id_ = _unwrapped(value, layout, id_column)
@@ -110,7 +85,7 @@ def samples_in_json(value: Any, layout: Layout, id_column: str) -> Samples:
         except InputError as error:
             raise InputError(f"sample {place}: {error}") from None
     return Samples(
-        prepare_batch(layout, [sample for sample, _, _ in parts]),
+        prepare_all([sample for sample, _, _ in parts], layout),
         [label for _, label, _ in parts] if labels is None else labels,
         [id_ for _, _, id_ in parts] if ids is None else list(map(_id, _list(ids, "ids"))),
     )
@@ -162,7 +137,9 @@ def labels_in_json(value: Any, layout: Layout, id_column: str) -> tuple[Pairs, b
     return pairs, single
 
 
-def _is_batch(items: list[Any], layout: Layout) -> bool:
+def _is_batch(items: Any, layout: Layout) -> bool:
+    if isinstance(items, np.ndarray):
+        return not is_one_sample(items.shape, layout)
     if not items or isinstance(items[0], dict):
         return True
     if isinstance(layout, Sparse):
@@ -220,6 +197,8 @@ def _label_key(layout: Layout) -> str:
 def _id(id_: object) -> object:
     if isinstance(id_, list | dict | bool):
         raise InputError("an id is a text or a number")
+    if isinstance(id_, str) and id_.encode(errors="replace").decode() != id_:
+        raise InputError("an id holds half of a surrogate pair")
     return None if id_ == "" else id_
 
 

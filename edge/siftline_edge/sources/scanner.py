@@ -26,6 +26,8 @@ _SWEEP_S = 0.003
 _SWEEP_PAGE = 100
 _COARSE_S = 2.5  # within a tick of a file system's clock, a second change leaves no trace
 _RECENT_FILES = 64
+# What a disk or a file server keeps beside its users' files.
+_NOT_WATCHED = {"lost+found", "system volume information", "$recycle.bin", "#recycle", "#snapshot"}
 
 
 @dataclass
@@ -130,11 +132,13 @@ class Scanner:
         for place in np.flatnonzero(~noted).tolist():
             self._go_on()
             entry, name = entries[place], prefix + entries[place].name
-            if not is_hidden(entry.name) and entry.is_dir(follow_symlinks=False):
+            if is_hidden(entry.name) or entry.name.lower() in _NOT_WATCHED:
+                noted[place] = True
+            elif entry.is_dir(follow_symlinks=False):
                 subfolders += [] if f"{name}/" in self._folders else [f"{name}/"]
                 noted[place] = True
             else:
-                noted[place] = is_hidden(entry.name) or self._check(name, None)
+                noted[place] = self._check(name, None)
         folder.names = names[noted]
         if not noted.all():
             folder.stamp = None

@@ -20,6 +20,7 @@ from siftline_edge.settings import AgentSettings
 from siftline_edge.sources import messages
 from siftline_edge.sources.counts import Reporter
 from siftline_edge.sources.feed import Feed
+from siftline_edge.sources.json_body import is_json
 
 log = logging.getLogger(__name__)
 DEFAULT_BROKER = "mqtt://127.0.0.1:1883"
@@ -127,9 +128,9 @@ class Topic:
 
     def _take(self, payload: bytes, feed: Feed) -> None:
         layout, id_column = feed.layout, self._id_column
-        if not messages.is_json(payload):
+        if not is_json(payload):
             samples = messages.samples_in(payload, layout, id_column)
-        elif messages.is_labels(value := messages.parse_json(payload), layout, id_column):
+        elif messages.is_labels(value := messages.read_json(payload, layout), layout, id_column):
             feed.label_batch(messages.labels_in_json(value, layout, id_column)[0])
             return
         else:

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
-from siftline_edge.sources import messages
+from siftline_edge.sources import json_body, messages
 from tests.edge.sources.conftest import picture, pixels
 
 DARK, LIGHT = picture("dark"), picture("light", "JPEG", 200)
@@ -55,6 +55,8 @@ def test_images_come_raw_as_uploads_and_as_json(site):
             ({"json": [pixels(shade).tolist() for shade in both]}, both),
             ({"json": [text(DARK), text(LIGHT)]}, both),
             ({"json": {"samples": [text(DARK)], "ids": ["a"], "labels": ["dark"]}}, ["dark"]),
+            ({"json": {"image": pixels("dark", 40).tolist(), "id": 1}}, "dark"),
+            ({"json": [pixels(shade, 40).tolist() for shade in both]}, both),
             ({"json": []}, []),
         ]:
             assert said(client.post("/predict", **request)) == expected
@@ -65,6 +67,18 @@ def test_images_come_raw_as_uploads_and_as_json(site):
     assert (answer["id"], answer["release"]) == ("7", 1)
     assert answer["probabilities"]["dark"] == answer["confidence"] > 0.5
     assert site.answers()[-1].items() > (answer | {"source": "http"}).items()
+
+
+@pytest.mark.parametrize(
+    "shape", [(700, 1), (1, 700), (30, 20, 3), (2, 1, 400, 1), (3, 9, 9, 3, 2)]
+)
+@pytest.mark.parametrize("scale", [1, -0.37e-9])
+def test_large_arrays_are_read_as_the_standard_parser_reads_them(shape, scale):
+    nested = (np.random.default_rng(0).integers(256, size=shape) * scale).tolist()
+    fast = json_body.parse_json(json.dumps({"x": nested}, indent=1).encode(), ("x",))["x"]
+    assert fast.tolist() == nested
+    for odd in ([*nested, []], [[None], *nested], [nested, nested[0]], [[[]]] * 900):
+        assert json_body.parse_json(json.dumps(odd).encode(), ("x",)) == odd
 
 
 def test_rows_come_as_json_and_csv_and_labels_in_bulk(site):
@@ -92,6 +106,7 @@ def test_rows_come_as_json_and_csv_and_labels_in_bulk(site):
             assert answer == {"labelled": labelled, "unknown": unknown}
         assert client.post("/label", json={"id": "z", "label": "left"}).status_code == 404
         assert "label 1" in client.post("/label", json=[["a", "b"], ["a"]]).json()["error"]
+        assert client.post("/label", content=rb'[["\ud800", "left"]]').status_code == 400
         assert "line 2" in client.post("/label", content="id,label\n,left\n").json()["error"]
         assert "'x1'" in client.post("/predict", json={"x0": 1}).json()["error"]
         families = text_string_to_metric_families(client.get("/metrics").text)
@@ -117,6 +132,7 @@ def test_sparse_rows_and_clips_come_too(site):
 def test_bad_and_oversized_requests_are_refused_with_their_cause(site):
     Path("secret.png").write_bytes(DARK)
     Image.new("1", (9000, 9000)).save(bomb := io.BytesIO(), "PNG")
+    Image.new("1", (8000, 8000)).save(large := io.BytesIO(), "PNG")
     many = messages.MAX_SAMPLES + 1
     with serving(site) as client:
         for content, status, cause in [
@@ -132,9 +148,10 @@ def test_bad_and_oversized_requests_are_refused_with_their_cause(site):
             (b"[" * 100_000, 400, "nested"),
             (json.dumps({"image": text(DARK), "id": [1]}), 400, "an id is"),
             (json.dumps({"samples": [text(DARK)], "labels": []}), 400, "0 labels"),
+            (json.dumps([text(large.getvalue())] * 16), 413, "pixels in all"),
             (json.dumps([""] * many), 413, "10,000"),
             (npy(np.zeros((many, 1, 1, 1), np.uint8)), 413, "10,000"),
-            (b"[" + b"0," * messages.MAX_JSON_VALUES + b"0]", 413, "2,000,000"),
+            (b"[" + b"0," * json_body.MAX_VALUES + b"0]", 413, "2,000,000"),
         ]:
             response = client.post("/predict", content=content)
             assert (response.status_code, cause in response.json()["error"]) == (status, True)
