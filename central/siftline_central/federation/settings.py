@@ -63,5 +63,10 @@ class FederationSettings(msgspec.Struct, frozen=True):
         return not (self.noise or self.strategy == "median")
 
     @property
+    def takes_means(self) -> bool:
+        """Means do not pass through the strategy, so none that limits a site's say may use them."""
+        return not (self.clip or self.strategy == "median")
+
+    @property
     def wait_s(self) -> float:
         return parse_duration(self.wait)
