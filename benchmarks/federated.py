@@ -34,7 +34,7 @@ from siftline_sim.results import Round
 from siftline_sim.scenario import Scenario, load_scenario
 
 Figures = dict[str, float | None]
-MOST_ROUNDS = {1: 5, 2: 3, 5: 2}  # by local epochs
+LOCAL_EPOCHS, MOST_ROUNDS = (1, 2, 5), 5
 SELECTION = {"rounds": 2, "uplink": "80kB"}
 PRIVATE = {"rounds": 4, "budget": "50kB/day", "site.burst": "20kB"}
 QUICK = {"initial": 300, "training.steps": 150, "training.flips": False, "federation.steps": 40}
@@ -90,9 +90,8 @@ class Bench:
             data = read_scenario_data(scenario)
             return FedAvgRun(scenario, make_plan(data.train, scenario), data)
 
-        arms, worthwhile = {}, max(MOST_ROUNDS.values())
-        for epochs, most in MOST_ROUNDS.items():
-            most = min(most, worthwhile)
+        arms, most = {}, MOST_ROUNDS
+        for epochs in LOCAL_EPOCHS:
             key = msgspec.msgpack.encode(
                 [source, self.options(**options), self.target, epochs, most]
             )
@@ -108,7 +107,7 @@ class Bench:
                 path.write_bytes(msgspec.json.encode(rounds))
             arms[epochs] = msgspec.json.decode(path.read_bytes(), type=list[Round])
             if (last := arms[epochs][-1]).accuracy >= self.target:
-                worthwhile = max(1, last.round - 1)
+                most = max(1, last.round - 1)
         return arms
 
     def cost(self, name: str, rounds: list[Round]) -> int | None:
