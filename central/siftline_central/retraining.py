@@ -57,7 +57,7 @@ class Retraining:
         self._releaser = releaser
         self._deciding = deciding
         self._policy = load_policy(settings.retraining.policy)
-        self.calls = Calls(store, settings.federation, fleet, online=deciding)
+        self.calls = Calls(store, settings, fleet, online=deciding)
         self.last_job = store.history.last_job()
         self._first_labels = FirstLabels(store, settings.retraining.min_new_labels)
         self._effort = Effort(store, settings, deciding=deciding)

@@ -30,6 +30,7 @@ class AgentSettings(msgspec.Struct, frozen=True):
     private_samples: Annotated[int, msgspec.Meta(ge=1)] = 20_000
     private_store: str = "256MB"
     private_fewest: Annotated[int, msgspec.Meta(ge=1)] = 10
+    private_means: bool = True
     private_time_limit: str = "10min"
     # Only `siftline-edge run` reads the rest, which docs/inputs.md describes.
     watch: Several = ()

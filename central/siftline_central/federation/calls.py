@@ -5,22 +5,27 @@ A retrain waits only for sites that are in touch and were in time before, and ne
 `federation.wait`. A late update goes into the next retrain.
 """
 
+import logging
 import math
 from typing import get_args
 
 import msgspec
 from msgspec.structs import replace
 
-from siftline_central.federation.settings import FederationSettings, has_flower
+from siftline_central.config import ProjectSettings
+from siftline_central.federation.settings import has_flower
 from siftline_central.fleet import IN_TOUCH_S, Fleet
 from siftline_central.jobs import Gathered, JobFailed, TrainJob
 from siftline_central.store.database import Store
 from siftline_central.store.records import Trained
 from siftline_central.store.sites import Site
 from siftline_central.store.updates import MOMENTS
+from siftline_common.learning.model_settings import AUTO, ModelSettings
 from siftline_common.protocol.messages import Blueprint, Call
 from siftline_common.protocol.parcels import Update
+from siftline_common.schema import Layout, Sparse
 
+log = logging.getLogger(__name__)
 _MOST_SEEN = 20_000  # a sharing site weighs at most as much as a private one with a full store
 
 
@@ -28,10 +33,11 @@ class Calls:
     """Unless it is `online`, no site could hear a call, so a job takes the updates at hand."""
 
     def __init__(
-        self, store: Store, settings: FederationSettings, fleet: Fleet, *, online: bool
+        self, store: Store, settings: ProjectSettings, fleet: Fleet, *, online: bool
     ) -> None:
         self._store = store
-        self._settings = settings
+        self._settings = settings.federation
+        self._hindrance = _hindrance(store.identity.layout, settings.model)
         self._fleet = fleet
         self._online = online
         self._job: TrainJob | None = None
@@ -46,11 +52,8 @@ class Calls:
     def open(self, job: TrainJob, now: float, wall: float) -> None:
         self._job, self._awaited = job, set()
         private = [site for site in self._fleet.sites if site.private]
-        if job.recipe.model.is_linear:
-            for site in private:
-                site.excuse = f"the model {job.recipe.model.name} takes none"
-                self._fleet.touch(site)
-        if not (private and self._online and _takes_updates(job)):
+        self._hindrance = _hindrance(self._store.identity.layout, job.recipe.model)
+        if not (private and self._online and self._takes_updates):
             return
         self._fleet.announce(self._call(job, self._number + 1), now)
         self._closes_at = now + self._settings.wait_s
@@ -75,6 +78,8 @@ class Calls:
 
     def poll(self, now: float) -> TrainJob | None:
         """The job, once it may begin."""
+        if self._hindrance:
+            self._tell_operator()
         awaited = [site for site in map(self._fleet.site, self._awaited) if site.private]
         if self._job is None or (awaited and now < self._closes_at):
             return None
@@ -84,7 +89,7 @@ class Calls:
         job, self._job, self._awaited = self._job, None, set()
         sites, left_out = self._fleet.sites, {span.site for span in job.left_out}
         private = tuple(s.number for s in sites if s.private and s.number not in left_out)
-        if not (private and _takes_updates(job)):
+        if not (private and self._takes_updates):
             return job
         self._used = self._store.updates.last_position()
         gathered = Gathered(
@@ -102,6 +107,19 @@ class Calls:
         if isinstance(result, Trained) and result.moments:
             self._store.journal.remember(MOMENTS, result.moments)
 
+    def _tell_operator(self) -> None:
+        for site in self._fleet.sites:
+            if site.private and site.excuse != self._hindrance:
+                log.warning(
+                    "the private site %r can teach nothing, as %s", site.name, self._hindrance
+                )
+                site.excuse = self._hindrance
+                self._fleet.touch(site)
+
+    @property
+    def _takes_updates(self) -> bool:
+        return has_flower() and not self._hindrance
+
     @property
     def _number(self) -> int:
         return self._fleet.call.number if self._fleet.call else 0
@@ -112,6 +130,8 @@ class Calls:
         if model.name in get_args(Blueprint.__annotations__["family"]):
             parts = model.name, model.depth, model.width, model.pooling
             blueprint = msgspec.convert([*parts, synopsis.reduction, synopsis.keep], Blueprint)
+        merged = self._fleet.release.merged
+        private = merged.private_classes if merged else ()
         return Call(
             number,
             settings.steps,
@@ -120,8 +140,14 @@ class Calls:
             job.recipe.training.learning_rate,
             self._fleet.release.flips.used,
             blueprint,
+            private if settings.takes_means else None,
         )
 
 
-def _takes_updates(job: TrainJob) -> bool:
-    return has_flower() and not job.recipe.model.is_linear
+def _hindrance(layout: Layout, model: ModelSettings) -> str:
+    """Why such a project takes no updates, or nothing."""
+    if isinstance(layout, Sparse):
+        return "a model of sparse rows takes no updates, which would list a site's features"
+    if not (model.built_in or model.is_own or model.is_linear or model.depth in (AUTO, 0)):
+        return 'a backbone\'s head with hidden layers takes no updates; set model.depth = "auto"'
+    return ""

@@ -123,7 +123,8 @@ class Blueprint(Message, frozen=True):
 class Call(Message, frozen=True):
     """Asks a private site for one update, and says how to train it.
 
-    Without a `blueprint`, only the last layer can be trained.
+    Without a `blueprint`, only the last layer can be trained. It asks for means of the classes at
+    the positions `means_for`, and of those that the release lacks; None asks for no means at all.
     """
 
     number: Count
@@ -133,6 +134,7 @@ class Call(Message, frozen=True):
     learning_rate: Annotated[float, Meta(gt=0)]
     flips: bool
     blueprint: Blueprint | None
+    means_for: tuple[Count, ...] | None = None
 
 
 class Desired(Message, frozen=True, omit_defaults=True):

@@ -127,6 +127,7 @@ class Update(Message, frozen=True, omit_defaults=True, tag=3):
 
     Its classes are the release's and then `new_classes`. By class, `samples` is how many it trained
     on, and `wrong` how many of those the release gets wrong. With no `changes`, `excuse` says why.
+    One of the changes may be means of embeddings instead, of so many `groups` by class.
     """
 
     call: Count
@@ -136,6 +137,7 @@ class Update(Message, frozen=True, omit_defaults=True, tag=3):
     samples: Counts = field(default_factory=list)
     wrong: Counts = field(default_factory=list)
     changes: Annotated[list[Change], Meta(max_length=256)] = field(default_factory=list)
+    groups: Counts = field(default_factory=list)
 
 
 Parcel = Samples | Labels | Report | Update
