@@ -26,6 +26,10 @@ def learn_table(task: Task, master: Master) -> TrainedNetwork:
     with repeatable(task.seed, settings.threads):
         network = Network(task.schema, replace(task.recipe, model=ModelSettings(depth=0))).eval()
         warm = network.inherit(master.trained)
+        base, course = master.served if warm else {}, task.course
+        trained = TrainedNetwork(network, task.schema, inputs, settings, task.seed, warm, base)
+        if warm and course.instead and course.instead(network, course):
+            return trained
         network.calibrate(inputs)
 
         def coded(rows: Array) -> Array:
@@ -42,8 +46,7 @@ def learn_table(task: Task, master: Master) -> TrainedNetwork:
     logits = torch.from_numpy(weights * logit_factors(weights.shape[1]))
     network.head.weight.copy_(logits[:-1].T)
     network.head.bias.copy_(logits[-1])
-    base = master.served if warm else {}
-    return TrainedNetwork(network, task.schema, inputs, settings, task.seed, warm, base)
+    return trained
 
 
 def _scores(master: Master) -> Array:
