@@ -91,9 +91,8 @@ def test_a_mixed_fleet_learns_classes_that_never_leave_its_private_sites(rig, tr
         rig.retrain()
 
     assert rig.serving() == {4}
-    assert {s.core.state.private_trained for s in rig.fleet.sites[:2]} == {
-        "head" if training == "head" else "network"
-    }
+    trained = [site.core.state.private_trained for site in rig.fleet.sites[:2]]
+    assert trained == ["head" if training == "head" else "network", "means"]
     for digit in range(4):
         assert accuracy(rig.fleet.sites[3], bars(50, [digit], seed=99)) > 0.9
     assert {s.site for s in rig.store.samples.after(100)} == {3, 4}
@@ -258,7 +257,7 @@ def test_the_policy_retrains_a_fleet_that_sends_no_samples(rig):
         rig.wait(300)
     assert "rollback" not in rig.decided()
     entries = rig.store.journal.entries(last=-1, keeps=False).values()
-    assert {e.reason for e in entries if e.kind == "canary"} == {"site-1 tries it in shadow"}
+    assert next(e.reason for e in entries if e.kind == "canary") == "site-1 tries it in shadow"
     assert any("still being learnt" in entry.reason for entry in entries)
     assert accuracy(rig.site, corners(300, seed=99)) > 0.85  # two thirds without the class
 

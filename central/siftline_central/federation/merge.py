@@ -5,7 +5,8 @@ just as a private site does on its own, and Flower's strategy joins all the chan
 longer training would move the weights so far that the sites' changes no longer fitted, and would
 forget whatever only they can teach.
 
-A site whose update has not come keeps its weight, as a vote for no change.
+A site that has sent no changes keeps its weight, as a vote for no change. Classes that only private
+sites hold are not left to the average: the last layer is then fitted to their means.
 """
 
 import copy
@@ -22,6 +23,7 @@ from siftline_central.federation.shares import (
     weights_of,
     with_new_classes,
 )
+from siftline_central.federation.stand_ins import StandIns
 from siftline_central.jobs import TrainJob
 from siftline_central.store.database import Store
 from siftline_central.store.records import Merged, Release
@@ -80,36 +82,38 @@ class Merge:
         body, features = body_of(network, last), len(last.centre)
         shapes = {name: tuple(tensor.shape) for name, tensor in body.items()}
         shapes |= {WEIGHTS: (len(classes), features), BIASES: (len(classes),)}
-        theirs, ignored = self._sites_changes(shapes, classes)
 
         stored = np.bincount(course.first.targets, minlength=len(classes))
         # Its selected samples stand for all the traffic that they were selected from.
         standing_for = stored * (course.stored + self._gathered.shared_seen) / stored.sum()
         held = np.array([share.by_class(share.update.samples, classes) for share in self._shares])
         wrong = np.array([share.by_class(share.update.wrong, classes) for share in self._shares])
-        present = np.array([share.site in theirs for share in self._shares])
-        counts, heard = np.vstack([standing_for, held]), np.r_[True, present]
-        weights = weights_of(counts)[heard]
-        private = (stored < _FEW) & held.any(axis=0)
+        counts, private = np.vstack([standing_for, held]), (stored < _FEW) & held.any(axis=0)
+        theirs, described, ignored = self._read(shapes, classes, private)
+        stand_ins = StandIns.joined(list(described.values())) if described else None
+        fitted = np.isin(np.arange(len(classes)), stand_ins.targets if stand_ins else ())
+        sites = sorted({*theirs, *described})
+        present = np.array([share.site in sites for share in self._shares])
         orphans = (stored == 0) & private & ~held[present].any(axis=0)
 
         samples = course.first
         if len(samples) > (most := MOST_VALUES // features):
             samples = samples.take(np.sort(self._rng.choice(len(samples), most, replace=False)))
-        own = self._own_changes(copy.deepcopy(network), samples, orphans)
-        if self._gathered.settings.is_weighted:
-            _emphasise([own, *theirs.values()], row_emphasis(counts, private)[heard])
-        changes = {name: change * weights[0] for name, change in own.items()}
-        if theirs:
-            joined = self._joined([own, *theirs.values()], weights)
-            changes |= {name: change * weights.sum() for name, change in joined.items()}
-        _apply(changes, network, last, samples.inputs, orphans)
+        changes = self._averaged(network, samples, orphans, theirs, counts, private & ~fitted)
+        before = _outputs(network, samples.inputs) if orphans.any() or stand_ins else None
+        _apply(changes, network, last, orphans)
+        if before and stand_ins:
+            after, traffic = _outputs(network, samples.inputs), counts.sum(axis=0)
+            moved, call = stand_ins.moved(before, after), self._gathered.call
+            last.add(moved.fitting_change(last, after, samples.targets, traffic, call, self._rng))
+        if before and orphans.any():
+            last.add(restoring_change(before, _outputs(network, samples.inputs), orphans))
 
         mistakes = float(wrong[present][:, private].sum())
         missed = mistakes / max(1.0, float(held[present][:, private].sum()))
         earlier = self._base.merged.private_error if self._base.merged else 0
         self.merged = Merged(
-            sites=tuple(theirs),
+            sites=tuple(sites),
             private_classes=tuple(np.flatnonzero(private).tolist()),
             allowance=min(_MOST_ALLOWANCE, mistakes / float(counts.sum()) / 2),
             private_error=missed,
@@ -125,18 +129,45 @@ class Merge:
         head = train_head(outputs, samples.targets, call, self._rng)
         return head | train_body(network, head, samples, outputs, call, self._rng, limit_s)
 
-    def _sites_changes(
-        self, shapes: dict[str, Shape], classes: tuple[str, ...]
-    ) -> tuple[dict[int, Tensors], dict[int, str]]:
-        """By site: the changes that fit, and what is wrong with the others."""
-        theirs, ignored = {}, {}
+    def _read(
+        self, shapes: dict[str, Shape], classes: tuple[str, ...], private: Array
+    ) -> tuple[dict[int, Tensors], dict[int, StandIns], dict[int, str]]:
+        """By site: the changes and the means that fit, and what is wrong with the other updates."""
+        theirs, described, ignored = {}, {}, {}
+        wanted = private & self._gathered.settings.takes_means
         for share in (each for each in self._shares if each.lag is not None):
             try:
-                theirs[share.site] = share.changes(shapes, classes)
+                changes = share.changes(shapes, classes)
+                stand_ins = share.stand_ins(shapes[WEIGHTS][1], classes, wanted)
             except ProtocolError as error:
                 ignored[share.site] = str(error)
-        # Flower's clipping divides by an update's length.
-        return {site: each for site, each in theirs.items() if _moves(each)}, ignored
+                continue
+            if _moves(changes):  # Flower's clipping divides by an update's length
+                theirs[share.site] = changes
+            if len(stand_ins.targets):
+                described[share.site] = stand_ins
+        return theirs, described, ignored
+
+    def _averaged(
+        self,
+        network: Trainable,
+        samples: Synopsis,
+        orphans: Array,
+        theirs: dict[int, Tensors],
+        counts: Array,
+        emphasised: Array,
+    ) -> Tensors:
+        """`counts` is participants × classes, and `emphasised` flags classes."""
+        heard = np.array([True, *(share.site in theirs for share in self._shares)])
+        weights = weights_of(counts)[heard]
+        own = self._own_changes(copy.deepcopy(network), samples, orphans)
+        if self._gathered.settings.is_weighted:
+            _emphasise([own, *theirs.values()], row_emphasis(counts, emphasised)[heard])
+        changes = {name: change * weights[0] for name, change in own.items()}
+        if theirs:
+            joined = self._joined([own, *theirs.values()], weights)
+            changes |= {name: change * weights.sum() for name, change in joined.items()}
+        return changes
 
     def _joined(self, changes: list[Tensors], weights: Array) -> Tensors:
         """Of the tensors that a site may have trained. The first changes are the coordinator's."""
@@ -177,17 +208,12 @@ class Merge:
 
 
 @torch.no_grad()
-def _apply(
-    changes: Tensors, network: Trainable, last: LastLayer, inputs: Array, orphans: Array
-) -> None:
-    before = _outputs(network, inputs) if orphans.any() else None
+def _apply(changes: Tensors, network: Trainable, last: LastLayer, orphans: Array) -> None:
     for name in HEAD:
         changes[name][orphans] = changes[name][~orphans].mean(axis=0)
     last.add(changes)
     for name, tensor in body_of(network, last).items():
         tensor.add_(torch.from_numpy(changes[name]))
-    if before:
-        last.add(restoring_change(before, _outputs(network, inputs), orphans))
 
 
 def _emphasise(changes: list[Tensors], emphasis: Array) -> None:

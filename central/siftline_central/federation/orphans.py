@@ -18,15 +18,20 @@ _RIDGE = 1e-3  # in squared lengths of an embedding
 
 def restoring_change(before: Outputs, after: Outputs, orphans: Array) -> Tensors:
     """`orphans` flags classes. The change is to their rows of the model that gave `after`."""
-    rows = slice(None, None, 1 + len(before.logits) // _MOST_SAMPLES)
 
     def leads(outputs: Outputs) -> Array:
-        logits = outputs.logits[rows].astype(float)
+        logits = outputs.logits.astype(float)
         return np.asarray(logits - logsumexp(logits[:, ~orphans], axis=1, keepdims=True))
 
-    lost = (leads(before) - leads(after)) * orphans
-    inputs = np.pad(after.embeddings[rows].astype(float), ((0, 0), (0, 1)), constant_values=1)
+    inputs, factors = ridge(after.embeddings, (leads(before) - leads(after)) * orphans)
+    change = (factors.T @ inputs).astype(np.float32)
+    return {WEIGHTS: change[:, :-1], BIASES: change[:, -1]}
+
+
+def ridge(embeddings: Array, wanted: Array) -> tuple[Array, Array]:
+    """Some of the embeddings with a 1 appended, and their factors in a linear fit of `wanted`."""
+    rows = slice(None, None, 1 + len(embeddings) // _MOST_SAMPLES)
+    inputs = np.pad(embeddings[rows].astype(float), ((0, 0), (0, 1)), constant_values=1)
     gram = inputs @ inputs.T
     gram += _RIDGE * gram.diagonal().mean() * np.eye(len(gram))
-    change = (np.linalg.solve(gram, lost).T @ inputs).astype(np.float32)
-    return {WEIGHTS: change[:, :-1], BIASES: change[:, -1]}
+    return inputs, np.linalg.solve(gram, wanted[rows])

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from siftline_central.federation.stand_ins import StandIns
 from siftline_central.jobs import Gathered
 from siftline_central.store.database import Store
 from siftline_central.store.records import Release
@@ -11,6 +12,7 @@ from siftline_central.training.source import NEW_CLASS_SAMPLES
 from siftline_common.errors import ProtocolError
 from siftline_common.federated.changes import Shape, Tensors, unpack_changes
 from siftline_common.federated.head import HEAD
+from siftline_common.federated.means import MEANS, MOST_GROUPS
 from siftline_common.protocol.parcels import Update
 from siftline_common.samples.labels import positions, respelled
 from siftline_common.schema import MAX_CLASSES, Array
@@ -33,20 +35,40 @@ class Share:
     lag: int | None
 
     def by_class(self, counts: list[int], classes: tuple[str, ...]) -> Array:
-        believed = min(1, _MOST_SAMPLES / max(1, sum(self.update.samples)))
-        return self._placed(believed * np.array(counts, float), classes)
+        return self._placed(self._believed(counts), classes)
 
     def changes(self, shapes: dict[str, Shape], classes: tuple[str, ...]) -> Tensors:
         """With the last layer's rows in the order of `classes`."""
         own = {name: (len(self.names), *shapes[name][1:]) for name in HEAD}
-        changes = unpack_changes(self.update.changes, shapes | own)
+        changes = unpack_changes([c for c in self.update.changes if c.name != MEANS], shapes | own)
         if not all(np.abs(change).max() < _LARGEST_CHANGE for change in changes.values()):
             raise ProtocolError("its changes are out of range")
         changes |= {name: self._placed(changes[name], classes) for name in HEAD if name in changes}
         return {name: change / 2 ** (self.lag or 0) for name, change in changes.items()}
 
+    def stand_ins(self, features: int, classes: tuple[str, ...], wanted: Array) -> StandIns:
+        """For those of `classes` that are flagged as `wanted`. There may be none."""
+        groups = np.array(self.update.groups or [0] * len(self.names))
+        samples = self._believed(self.update.samples)
+        if len(groups) != len(samples) or (groups > np.ceil(samples).clip(0, MOST_GROUPS)).any():
+            raise ProtocolError("its means do not fit its classes")
+        shape = int(groups.sum()), features
+        coded = [change for change in self.update.changes if change.name == MEANS and shape[0]]
+        means = unpack_changes(coded, {MEANS: shape}).get(MEANS, np.zeros(shape, np.float32))
+        points, own, worth = StandIns.of(means, groups, samples)
+        targets = self._places(classes)[own]
+        kept = (targets >= 0) & wanted[targets]
+        return StandIns(points[kept], targets[kept], worth[kept])
+
+    def _believed(self, counts: list[int]) -> Array:
+        believed = min(1, _MOST_SAMPLES / max(1, sum(self.update.samples)))
+        return np.array([believed * count for count in counts], float)
+
+    def _places(self, classes: tuple[str, ...]) -> Array:
+        return positions(respelled(self.names, classes), classes)
+
     def _placed(self, rows: Array, classes: tuple[str, ...]) -> Array:
-        places = positions(respelled(self.names, classes), classes)
+        places = self._places(classes)
         placed = np.zeros((len(classes), *rows.shape[1:]), rows.dtype)
         placed[places[places >= 0]] = rows[places >= 0]
         return placed

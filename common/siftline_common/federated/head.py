@@ -31,6 +31,9 @@ class Outputs(NamedTuple):
     logits: Array  # N×classes
     embeddings: Array  # N×features
 
+    def take(self, rows: Array) -> "Outputs":
+        return Outputs(self.logits[rows], self.embeddings[rows])
+
     def changed_logits(self, head: Tensors) -> Array:
         return np.asarray(self.logits + self.embeddings @ head[WEIGHTS].T + head[BIASES])
 
@@ -56,14 +59,21 @@ def softmax(logits: Array) -> Array:
     return np.asarray(powers / powers.sum(axis=1, keepdims=True))
 
 
-def train_head(outputs: Outputs, targets: Array, call: Call, rng: np.random.Generator) -> Tensors:
+def train_head(
+    outputs: Outputs,
+    targets: Array,
+    call: Call,
+    rng: np.random.Generator,
+    *,
+    chances: Array | None = None,
+    bias_input: float = _BIAS_INPUT,
+) -> Tensors:
     """Plain gradient descent, which finds the least change that fits. Such changes average well."""
     length = max(float(np.sqrt(np.square(outputs.embeddings).sum(axis=1).mean())), 1e-12)
-    inputs = np.pad(outputs.embeddings / length, ((0, 0), (0, 1)), constant_values=_BIAS_INPUT)
+    inputs = np.pad(outputs.embeddings / length, ((0, 0), (0, 1)), constant_values=bias_input)
     classes = outputs.logits.shape[1]
     change, velocity = np.zeros((2, classes, inputs.shape[1]), np.float32)
-    for step in range(call.steps):
-        rows = rng.integers(len(inputs), size=_BATCH)
+    for step, rows in enumerate(rng.choice(len(inputs), (call.steps, _BATCH), p=chances)):
         errors = softmax(outputs.logits[rows] + inputs[rows] @ change.T) - _SMOOTHING / classes
         errors[np.arange(_BATCH), targets[rows]] -= 1 - _SMOOTHING
         velocity = _MOMENTUM * velocity + errors.T @ inputs[rows] / _BATCH
@@ -71,4 +81,4 @@ def train_head(outputs: Outputs, targets: Array, call: Call, rng: np.random.Gene
         # FedProx's pull towards the release, as a division, which is stable at any strength.
         pull = rate / (1 - _MOMENTUM) * call.proximal / length**2
         change = (change - rate * velocity) / (1 + pull)
-    return {WEIGHTS: change[:, :-1] / length, BIASES: change[:, -1] * _BIAS_INPUT}
+    return {WEIGHTS: change[:, :-1] / length, BIASES: change[:, -1] * bias_input}

@@ -52,6 +52,11 @@ class LastLayer:
         return cls(layers, centre, gain)
 
     @torch.no_grad()
+    def logits(self, embeddings: Array) -> Array:
+        seen = (torch.tensor(embeddings) - self.centre) * self.gain
+        return torch.cat([layer(seen) for layer in self.layers], dim=1).numpy()
+
+    @torch.no_grad()
     def blank(self, classes: Array) -> None:
         """Each class that is flagged gets the mean of the others' logits."""
         flagged = torch.from_numpy(classes)

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from siftline_common.errors import ReleaseError, SiftlineError
 from siftline_common.federated.changes import pack_changes, wanted_bytes
 from siftline_common.federated.head import MOST_VALUES, Outputs, logits_of, train_head, widened
+from siftline_common.federated.means import LEAST_BITS, MEANS, MOST_BITS, MOST_GROUPS, group_means
 from siftline_common.learning.course import Synopsis
 from siftline_common.protocol.parcels import Update, encode_parcel
 from siftline_common.release.runtime import Model, ModelLoader
@@ -18,10 +19,12 @@ from siftline_common.samples.labels import positions, respelled, usual_spellings
 from siftline_common.schema import MAX_CLASSES, Array
 from siftline_edge.private.duty import LocalJob, LocalResult
 from siftline_edge.private.store import read_samples
+from siftline_edge.settings import AgentSettings
 from siftline_edge.shelf import Shelf
 
-HEAD, NETWORK = "head", "network"
+HEAD, NETWORK, MEANS_ALONE = "head", "network", "means"
 _PAGE_SAMPLES = 64
+_MEANS_FRAME_BYTES = 48
 
 
 def train_locally(database: sqlite3.Connection, job: LocalJob, load: ModelLoader) -> LocalResult:
@@ -48,6 +51,22 @@ def _train(database: sqlite3.Connection, job: LocalJob, load: ModelLoader) -> Lo
     wrong = samples.targets[logits.argmax(axis=1) != samples.targets]
     outputs = Outputs(widened(logits, len(classes)), embeddings[usable])
 
+    counts, mistakes = (
+        np.bincount(each, minlength=len(classes)) for each in (samples.targets, wrong)
+    )
+    new = list(classes[len(known) :])
+    update = Update(call.number, model.number, "", new, counts.tolist(), mistakes.tolist())
+    held = np.flatnonzero(counts).tolist()
+    if call.means_for is not None and settings.private_means:
+        asked = [k for k in held if k >= len(known) or k in call.means_for]
+        # With nothing to tell it from, a training would only claim every sample for the class.
+        alone = len(asked) == len(held) == 1
+        room_bytes = _room_bytes(update, job) // (1 if alone else 2)
+        if asked:
+            update = _with_means(update, outputs, samples.targets, asked, room_bytes, settings)
+        if alone:
+            return LocalResult(encode_parcel(update), MEANS_ALONE)
+
     changes, trained = train_head(outputs, samples.targets, call, rng), HEAD
     if call.blueprint and settings.private_training == "auto" and importlib.util.find_spec("torch"):
         from siftline_common.federated.network import rebuilt, train_body
@@ -57,14 +76,33 @@ def _train(database: sqlite3.Connection, job: LocalJob, load: ModelLoader) -> Lo
             trained = NETWORK
     if not all(np.isfinite(change).all() for change in changes.values()):
         raise ReleaseError("it diverged; lower the coordinator's training.learning_rate")
+    packed = pack_changes(changes, min(wanted_bytes(changes, call.bits), _room_bytes(update, job)))
+    return LocalResult(encode_parcel(replace(update, changes=update.changes + packed)), trained)
 
-    counts = (
-        np.bincount(each, minlength=len(classes)).tolist() for each in (samples.targets, wrong)
-    )
-    update = Update(call.number, model.number, "", list(classes[len(known) :]), *counts)
-    room_bytes = max(job.size_bytes - len(encode_parcel(update)), job.size_bytes // 2)
-    packed = pack_changes(changes, min(wanted_bytes(changes, call.bits), room_bytes))
-    return LocalResult(encode_parcel(replace(update, changes=packed)), trained)
+
+def _room_bytes(update: Update, job: LocalJob) -> int:
+    return max(job.size_bytes - len(encode_parcel(update)), job.size_bytes // 4)
+
+
+def _with_means(
+    update: Update,
+    outputs: Outputs,
+    targets: Array,
+    asked: list[int],
+    room_bytes: int,
+    settings: AgentSettings,
+) -> Update:
+    """Of the classes `asked` for. Short of room, there are fewer groups before they get coarser."""
+    value_bytes, features = LEAST_BITS / 8, outputs.embeddings.shape[1]
+    most = int(np.clip(room_bytes / (len(asked) * features * value_bytes), 1, MOST_GROUPS))
+    by_class = {
+        k: group_means(outputs.take(targets == k), k, most, settings.private_fewest) for k in asked
+    }
+    if not np.isfinite(means := np.concatenate(list(by_class.values()))).all():
+        raise ReleaseError("the release's embeddings of its samples are not all numbers")
+    size_bytes = min(means.size * MOST_BITS / 8 + _MEANS_FRAME_BYTES, room_bytes)
+    groups = [len(by_class.get(k, ())) for k in range(len(update.samples))]
+    return replace(update, changes=pack_changes({MEANS: means}, size_bytes), groups=groups)
 
 
 def _run(
