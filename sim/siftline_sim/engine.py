@@ -4,6 +4,7 @@ import dataclasses
 import heapq
 import itertools
 import math
+import shutil
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -11,14 +12,16 @@ from contextlib import closing
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 
-from siftline_central import invites, project
+from siftline_central import config, invites, project
 from siftline_central.store.commands import LabelSamples, Retrain
 from siftline_central.store.database import Store
 from siftline_central.store.sites import Site
 from siftline_central.training.features import FeatureCache
 from siftline_central.training.remembering import RememberingLoader
 from siftline_common.budget import RESERVE_BYTES
+from siftline_common.config import render_settings
 from siftline_common.errors import InputError
 from siftline_common.samples.readers import Data
 from siftline_common.schema import Array
@@ -61,10 +64,17 @@ def simulate(
     return outcome
 
 
-def deploy(scratch: Path, scenario: Scenario, plan: Plan) -> Deployment:
+def deploy(scratch: Path, scenario: Scenario, plan: Plan, made: Path | None = None) -> Deployment:
+    """A project that was `made` from the same initial samples saves training the first release."""
     settings, agent_settings = scenario.settings(len(plan.names))
     folder = scratch / "coordinator"
-    project.create_project(folder, plan.initial, settings, wall=0)
+    if made is None:
+        project.create_project(folder, plan.initial, settings, wall=0)
+    else:
+        shutil.copytree(made, folder)
+        own = project.read_settings(folder)
+        settings = replace(settings, metric=own.metric, broker=own.broker)
+        (folder / config.FILE).write_text(render_settings(settings))
     settings = project.read_settings(folder)
     site_folders = {}
     with project.open_store(folder) as store, store.transaction:

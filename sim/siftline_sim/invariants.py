@@ -8,12 +8,15 @@ from siftline_central.store.records import Standing
 from siftline_central.store.samples import INITIAL
 from siftline_common.errors import InputError, SiftlineError
 from siftline_common.release.manifest import digest_of
+from siftline_common.release.runtime import Model
 from siftline_common.site_settings import LOSSLESS, SiteSettings
 from siftline_edge.allowance import LIMIT_REACHED
 from siftline_edge.shelf import Shelf
 from siftline_edge.state import load_state, open_site
 from siftline_sim.fleet import Deployment, SiteView
 from siftline_sim.plan import Plan
+
+_ONCE_ISSUED = Standing.ISSUED, Standing.WITHDRAWN
 
 
 class InvariantError(SiftlineError):
@@ -38,9 +41,19 @@ class BudgetMeter:
     def __init__(self, site: str, settings: SiteSettings) -> None:
         self.total_bytes = 0
         self._site = site
+        self._settings = settings
         self._rate_bytes_per_s = settings.rate_bytes_per_s
         self._burst_bytes = settings.burst_bytes
         self._excess = self._at = 0.0
+
+    def follow(self, settings: SiteSettings, now: float) -> None:
+        """A new budget binds once the site has heard of it, and grants no fresh burst."""
+        if settings != self._settings:
+            self.add(0, now, now)
+            self._excess = max(0.0, self._excess + settings.burst_bytes - self._burst_bytes)
+            self._settings = settings
+            self._rate_bytes_per_s = settings.rate_bytes_per_s
+            self._burst_bytes = settings.burst_bytes
 
     def add(self, size_bytes: int, since: float, until: float) -> None:
         """These bytes left at some time from `since` to `until`."""
@@ -51,6 +64,16 @@ class BudgetMeter:
         over = self._excess - self._burst_bytes
         require(
             over <= 0.01, f"{self._site} went {over:.0f} bytes over its budget at {until:.0f} s"
+        )
+
+
+def check_issued(store: Store, site: str, model: Model) -> None:
+    """At each swap. A slow site may finish a download after the store has let the release go."""
+    if model.number in store.history.numbers():
+        release = store.history.release(model.number)
+        require(
+            release.standing in _ONCE_ISSUED and model.digest == release.offer.digest,
+            f"{site} serves a model that was never issued",
         )
 
 
@@ -108,8 +131,7 @@ def check_stores(
         limit_bytes = deployment.agent_settings.uplink_limit_bytes
         require(counters.uplink_bytes <= limit_bytes, f"{name} overran its uplink limit")
         release = store.history.release(state.release or 0)
-        issued = release.standing in (Standing.ISSUED, Standing.WITHDRAWN)
         require(
-            issued and digest_of(onnx) == release.offer.digest,
+            release.standing in _ONCE_ISSUED and digest_of(onnx) == release.offer.digest,
             f"{name} serves a model that was never issued",
         )

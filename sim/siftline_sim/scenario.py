@@ -1,5 +1,6 @@
 """A scenario: everything that decides a run. It extends the coordinator's own settings."""
 
+import itertools
 import math
 from collections.abc import Iterable
 from pathlib import Path
@@ -25,6 +26,7 @@ from siftline_sim.drifts import Drift
 COORDINATOR = "coordinator"
 EVERY_SITE = "all"
 _ANY_LEEWAY = "10000day"
+_APART_S = 600.0  # an agent reads its clocks at least this often
 LIMITS = ("share", "uplink", "budget")
 Chance = Annotated[float, Meta(ge=0, lt=1)]
 
@@ -77,6 +79,39 @@ class Restart(msgspec.Struct, frozen=True):
         check_quantity(self, "at", parse_duration)
 
 
+class Jump(msgspec.Struct, frozen=True):
+    """One of a machine's clocks moves forward `by` so much, or back as in "-2h"."""
+
+    at: str
+    by: str
+    clock: Literal["wall", "monotonic"] = "wall"
+    site: str = ""
+
+    def __post_init__(self) -> None:
+        check_quantity(self, "at", parse_duration)
+        check_quantity(self, "by", _parse_shift)
+
+    @property
+    def by_s(self) -> float:
+        return _parse_shift(self.by)
+
+    def mimics_time(self, other: "Jump") -> bool:
+        """Whether both clocks of a site go forward together, as they do when time passes."""
+        return (
+            self.clock != other.clock
+            and min(self.by_s, other.by_s) > 0
+            and COORDINATOR not in (self.site, other.site)
+            and (self.site == other.site or "" in (self.site, other.site))
+            and abs(parse_duration(self.at) - parse_duration(other.at)) <= _APART_S
+        )
+
+
+def _parse_shift(text: str) -> float:
+    text = text.strip()
+    sign, length = (text[0], text[1:]) if text.startswith(("+", "-")) else ("+", text)
+    return parse_duration(length) * (-1 if sign == "-" else 1)
+
+
 class Scenario(ProjectSettings, frozen=True):
     """docs/simulator.md describes each field."""
 
@@ -104,6 +139,7 @@ class Scenario(ProjectSettings, frozen=True):
     link: Link = msgspec.field(default_factory=Link)
     outages: tuple[Outage, ...] = ()
     restarts: tuple[Restart, ...] = ()
+    jumps: tuple[Jump, ...] = ()
     drifts: tuple[Drift, ...] = ()
     agent: AgentSettings = msgspec.field(default_factory=AgentSettings)
 
@@ -117,12 +153,23 @@ class Scenario(ProjectSettings, frozen=True):
             raise InputError("the duration must be above zero")
         if sum(getattr(self, limit) is not None for limit in LIMITS) > 1:
             raise InputError("give only one of share, uplink and budget")
-        if self.live and (self.link != Link() or self.outages or self.restarts):
-            raise InputError("a live run has real links; leave out link, outages and restarts")
+        if self.live and (self.link != Link() or self.faults):
+            raise InputError(
+                "a live run has real links; leave out link, outages, restarts and jumps"
+            )
+        if any(a.mimics_time(b) for a, b in itertools.combinations(self.jumps, 2)):
+            raise InputError(
+                "jumps: a site cannot tell both clocks jumping forward from time that passes; "
+                "put them more than 10min apart"
+            )
         if self.private and self.agent.private is False:
             raise InputError("agent.private = false would undo --private; leave it out")
         if self.broker.url and not self.live:
             raise InputError("--broker goes with --live")
+
+    @property
+    def faults(self) -> list[Outage | Restart | Jump]:
+        return [*self.outages, *self.restarts, *self.jumps]
 
     @property
     def duration_s(self) -> float:

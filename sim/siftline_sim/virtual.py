@@ -26,10 +26,11 @@ from siftline_edge.private.duty import LocalJob
 from siftline_edge.private.training import train_locally
 from siftline_edge.selectors import load_selector
 from siftline_edge.state import open_site
-from siftline_sim.clock import Alarm, Clock
+from siftline_sim.clock import Clock
 from siftline_sim.fleet import Answered, Deployment, SiteView
-from siftline_sim.invariants import BudgetMeter, InvariantError, require, unconverged
+from siftline_sim.invariants import BudgetMeter, InvariantError, check_issued, require, unconverged
 from siftline_sim.links import SimulatedBroker, SimulatedLink
+from siftline_sim.machine import Machine
 from siftline_sim.scenario import COORDINATOR, Link, Scenario
 
 _SETTLE_S = 30 * 86_400.0
@@ -40,7 +41,7 @@ class VirtualSite:
         self.name = name
         self._fleet = fleet
         self._rng = random.Random(fleet.rng.getrandbits(64))
-        self._alarm = Alarm(fleet.clock, self.step)
+        self.machine = Machine(fleet.clock, self.step)
         self.database = open_site(folder, None, durable=False)
         self.meter = BudgetMeter(name, fleet.deployment.settings.site)
         self._boot()
@@ -59,12 +60,17 @@ class VirtualSite:
         self._boot()
 
     def step(self, *events: edge.Event) -> None:
-        for action in self.core.step(events, self._fleet.clock.now):
+        fleet, served = self._fleet, self.core.model
+        actions = self.core.step(events, self.machine.steady())
+        if self.core.model and self.core.model is not served:
+            check_issued(fleet.coordinator.store, self.name, self.core.model)
+        self.meter.follow(self.core.state.settings, fleet.clock.now)
+        for action in actions:
             if isinstance(action, LocalJob):
                 self._train(action)
             else:
                 self.link.send(action)
-        self._alarm.set(self.core.wake_at)
+        self.machine.wake_at(self.core.wake_at)
 
     def predict(self, inputs: Array, labels: Sequence[str | None] | None) -> Answered:
         if self.core.model is None:
@@ -92,11 +98,11 @@ class VirtualSite:
     def _boot(self) -> None:
         fleet, settings = self._fleet, self._fleet.deployment.agent_settings
         selector = load_selector(settings.selector) if settings.selector else None
+        self.machine.boot()
         self.core = AgentCore(
-            self.database, settings, selector, fleet.load_model, fleet.clock.now, self._rng
+            self.database, settings, selector, fleet.load_model, self.machine.steady(), self._rng
         )
         self._next_id = first_sample_id(self._rng)
-        self._alarm.set(fleet.clock.now)
 
 
 class VirtualCoordinator:
@@ -105,7 +111,7 @@ class VirtualCoordinator:
     def __init__(self, fleet: "VirtualFleet") -> None:
         self._fleet = fleet
         self._rng = random.Random(fleet.rng.getrandbits(64))
-        self._alarm = Alarm(fleet.clock, self.step)
+        self.machine = Machine(fleet.clock, self.step)
         self.store = Store(fleet.deployment.folder / database.FILE, durable=False)
         self._job: Job | None = None
         self._boot()
@@ -118,15 +124,14 @@ class VirtualCoordinator:
         self._boot()
 
     def step(self, *events: central.Event) -> None:
-        clock = self._fleet.clock
-        for action in self._core.step(events, clock.now, clock.now):
+        for action in self._core.step(events, self.machine.steady(), self.machine.wall()):
             if isinstance(action, TrainJob | TuneJob):
                 self._train(action)
             elif isinstance(action, CancelJob):
                 self._job = None
             else:
                 self.link.send(action)
-        self._alarm.set(self._core.wake_at)
+        self.machine.wake_at(self._core.wake_at)
 
     @property
     def training(self) -> bool:
@@ -148,12 +153,12 @@ class VirtualCoordinator:
             clock.at(at, functools.partial(deliver, count))
 
     def _boot(self) -> None:
-        settings, now = self._fleet.deployment.settings, self._fleet.clock.now
+        self.machine.boot()
+        settings, now = self._fleet.deployment.settings, self.machine.steady()
         self._core = CoordinatorCore(
             self.store, settings, now, self._rng, load_model=self._fleet.load_model
         )
         self._job = None
-        self._alarm.set(now)
 
 
 class VirtualFleet:
@@ -177,6 +182,10 @@ class VirtualFleet:
         for restart in scenario.restarts:
             for member in self._named(restart.site):
                 self.clock.at(self.zero_s + parse_duration(restart.at), member.restart)
+        for jump in scenario.jumps:
+            for member in self._named(jump.site):
+                moment = self.zero_s + parse_duration(jump.at)
+                self.clock.at(moment, functools.partial(member.machine.jump, jump))
 
     def load_model(self, onnx: bytes) -> Model:
         """All who hold a release share one session, which goes when the last lets it go."""
