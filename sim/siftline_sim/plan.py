@@ -17,7 +17,7 @@ from siftline_common.samples.readers import Data, Dataset, class_names, read_dat
 from siftline_common.schema import Array, in_time_order
 from siftline_sim import drifts
 from siftline_sim.drifts import Drift
-from siftline_sim.scenario import COORDINATOR, EVERY_SITE, Outage, Restart, Scenario
+from siftline_sim.scenario import COORDINATOR, EVERY_SITE, Scenario
 
 _DEFAULT_SITES = 4
 _MAX_SITES = 1000
@@ -82,11 +82,10 @@ def make_plan(data: Dataset, scenario: Scenario) -> Plan:
         raise InputError(f"the first {count} samples are all of one class; raise --initial")
     stream = data.take(~is_initial)
     site_of, names = _assign_sites(stream, scenario, splitting)
-    faults: list[Outage | Restart] = [*scenario.outages, *scenario.restarts]
-    for fault in faults:
+    for fault in scenario.faults:
         if fault.site not in ("", COORDINATOR, *names):
             hint = suggest(fault.site, [COORDINATOR, *names])
-            raise InputError(f"an outage or restart names the unknown site {fault.site!r}; {hint}")
+            raise InputError(f"a fault names the unknown site {fault.site!r}; {hint}")
     for name in set(scenario.private) - {EVERY_SITE, *names}:
         raise InputError(
             f"--private: there is no site {name!r}; {suggest(name, [EVERY_SITE, *names])}"
