@@ -1,7 +1,22 @@
+import time
+
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from siftline_central.config import ProjectSettings
+from siftline_central.project import create_project
+from siftline_common.config import load_settings
+from tests.rigs import points
 from tests.web.serving import TOKEN
+
+
+@pytest.fixture(scope="package")
+def new_project(tmp_path_factory):
+    """The folder of a project without sites. Copy it before changing it."""
+    folder = tmp_path_factory.mktemp("new")
+    settings = load_settings(ProjectSettings, None, [("training.steps", 60)])
+    create_project(folder, points(600), settings, time.time())
+    return folder
 
 
 @pytest.fixture(scope="package")

@@ -1,6 +1,7 @@
 """A project's dashboard on a thread, for a client or a browser."""
 
 import socket
+import ssl
 import threading
 from contextlib import contextmanager
 
@@ -12,11 +13,14 @@ from siftline_central.web.app import create_app
 from siftline_central.web.server import web_server
 
 TOKEN = "a-token-for-the-tests"
+_NO_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # loading certificates takes longer than a test
 
 
 def client_for(address, token=TOKEN):
     headers = {"Authorization": f"Bearer {token}"} if token else {}
-    return httpx.Client(base_url=address, headers=headers, timeout=60, trust_env=False)
+    return httpx.Client(
+        base_url=address, headers=headers, timeout=60, trust_env=False, verify=_NO_TLS
+    )
 
 
 @contextmanager

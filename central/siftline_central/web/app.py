@@ -13,6 +13,7 @@ from starlette.exceptions import HTTPException
 from siftline_central.config import ProjectSettings
 from siftline_central.web import (
     commands,
+    export,
     fleet,
     labelling,
     monitoring,
@@ -23,6 +24,7 @@ from siftline_central.web import (
 )
 from siftline_central.web.access import Access
 from siftline_central.web.guard import Guard, refusal
+from siftline_central.web.keeper import Pulse
 from siftline_central.web.routing import API, Answer
 from siftline_common.errors import InputError, SiftlineError
 from siftline_common.web_guard import WebGuard
@@ -50,12 +52,12 @@ def create_app(folder: Path, access: Access, settings: ProjectSettings) -> FastA
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.folder, app.state.access = folder, access
-    app.state.settings, app.state.pulse = settings, None
+    app.state.settings, app.state.pulse = settings, Pulse()
     guarded = APIRouter(
         dependencies=[Depends(HTTPBearer(auto_error=False))],  # for the schema; `Guard` checks it
         responses={"4XX": {"model": Refusal, "description": "The request is refused."}},
     )
-    for part in (fleet, training, tuner, releases, labelling, commands):
+    for part in (fleet, export, training, tuner, releases, labelling, commands):
         guarded.include_router(part.router, prefix=API)
     guarded.include_router(monitoring.router)
     for router in (guarded, monitoring.open_router, pages.router):

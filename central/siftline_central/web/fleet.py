@@ -18,6 +18,7 @@ from siftline_central.web.estimates import Estimate, estimate, scored
 from siftline_central.web.routing import (
     Answer,
     Folder,
+    LastPulse,
     Question,
     Settings,
     Snapshot,
@@ -73,6 +74,8 @@ class SiteRow(Answer):
 class Fleet(Answer):
     now: str
     """By the coordinator's clock."""
+    problem: str | None
+    """What `/health` says is wrong."""
     release: int
     """The one that sites should serve."""
     metric: str
@@ -116,7 +119,7 @@ def read_whole_status(folder: Folder) -> dict[str, Any]:
 
 
 @router.get("/fleet")
-def read_fleet(folder: Folder, store: Snapshot, settings: Settings) -> Fleet:
+def read_fleet(folder: Folder, store: Snapshot, settings: Settings, pulse: LastPulse) -> Fleet:
     """Every site's state and figures."""
     sites, release, now = store.sites.all(), store.history.current(), time.time()
     status = read_status(folder)
@@ -125,6 +128,7 @@ def read_fleet(folder: Folder, store: Snapshot, settings: Settings) -> Fleet:
         status
         | {
             "now": moment(now),
+            "problem": pulse.problem,
             "accuracy": _recent_accuracy(active),
             "budget": settings.site.budget,
             "selector": settings.site.selector,

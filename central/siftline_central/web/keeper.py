@@ -23,6 +23,7 @@ from siftline_common.web_guard import is_loopback
 log = logging.getLogger(__name__)
 ADDRESS_FILE = "dashboard.url"
 _HOST, _PORTS = "127.0.0.1", (*range(8750, 8760), 0)  # with 0, the system picks one
+STALLED_S = 30.0
 _START_S, _PULSE_S, _AGAIN_S = 60.0, 0.5, 5.0
 
 
@@ -41,6 +42,14 @@ class Pulse(msgspec.Struct, frozen=True, tag=True):
 
     at: float | None = None
     connected: bool = False
+
+    @property
+    def problem(self) -> str | None:
+        if self.at is None:
+            return "the coordinator has not begun its work"
+        if (idle_s := time.monotonic() - self.at) > STALLED_S:
+            return f"the coordinator has done no work for {idle_s:.0f} s; see its log"
+        return None if self.connected else "the coordinator is not connected to its broker"
 
 
 class Dashboard:

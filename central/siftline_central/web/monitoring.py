@@ -1,24 +1,20 @@
 """Prometheus metrics, and the health check."""
 
-import math
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from siftline_central.status import read_status
-from siftline_central.web.keeper import Pulse
-from siftline_central.web.routing import Answer, Folder
+from siftline_central.web.routing import Answer, Folder, LastPulse
 
 router, open_router = APIRouter(tags=["Monitoring"]), APIRouter(tags=["Monitoring"])
-STALLED_S = 30.0
 
 # A metric's name, its key in the status, and what it is. A name in _total is a counter's.
 _PROJECT = (
@@ -55,26 +51,18 @@ class Health(Answer):
 
 
 @open_router.get("/health", responses={503: {"model": Health, "description": "It is not."}})
-async def check_health(request: Request, response: Response) -> Health:
+async def check_health(pulse: LastPulse, response: Response) -> Health:
     """Whether the coordinator is at work and connected to its broker. It needs no token."""
-    problem = _problem(request.app.state.pulse)
+    problem = pulse.problem
     response.status_code = 503 if problem else 200
     return Health(healthy=not problem, problem=problem)
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
-def read_metrics(request: Request, folder: Folder) -> Response:
+def read_metrics(pulse: LastPulse, folder: Folder) -> Response:
     """The project's and each site's figures, for Prometheus."""
-    figures = _Figures(read_status(folder), not _problem(request.app.state.pulse))
+    figures = _Figures(read_status(folder), not pulse.problem)
     return Response(generate_latest(figures), media_type="text/plain; version=0.0.4")
-
-
-def _problem(pulse: Pulse | None) -> str | None:
-    if pulse is None or pulse.at is None:
-        return "the coordinator has not begun its work"
-    if (idle_s := time.monotonic() - pulse.at) > STALLED_S:
-        return f"the coordinator has done no work for {math.floor(idle_s)} s; see its log"
-    return None if pulse.connected else "the coordinator is not connected to its broker"
 
 
 @dataclass

@@ -16,6 +16,7 @@ from siftline_central.config import ProjectSettings
 from siftline_central.store import database
 from siftline_central.store.commands import Command, Outcome
 from siftline_central.store.database import Store
+from siftline_central.web.keeper import Pulse
 
 API = "/api/v1"
 MOST_OPEN_COMMANDS = 200
@@ -57,7 +58,7 @@ class Ticket(Answer):
         return ticket
 
 
-def _folder(request: Request) -> Path:
+async def _folder(request: Request) -> Path:
     folder: Path = request.app.state.folder
     return folder
 
@@ -65,13 +66,21 @@ def _folder(request: Request) -> Path:
 Folder = Annotated[Path, Depends(_folder)]
 
 
-def _settings(request: Request) -> ProjectSettings:
+async def _settings(request: Request) -> ProjectSettings:
     settings: ProjectSettings = request.app.state.settings
     return settings
 
 
 # Those with which the coordinator started, whatever has since been written to the file.
 Settings = Annotated[ProjectSettings, Depends(_settings)]
+
+
+async def _pulse(request: Request) -> Pulse:
+    pulse: Pulse = request.app.state.pulse
+    return pulse
+
+
+LastPulse = Annotated[Pulse, Depends(_pulse)]
 
 
 def _snapshot(folder: Folder) -> Iterator[Store]:

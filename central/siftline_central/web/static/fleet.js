@@ -45,8 +45,8 @@ function showTiles() {
     tile("Release", fleet.release, `at ${count(among((site) => site.release === fleet.release))} of ${plural(sites.length, "site")}`),
     tile("Recent accuracy", percent(fleet.accuracy?.value),
       fleet.accuracy ? `${interval(fleet.accuracy)}, on ${plural(fleet.accuracy.labels, "label")}` : "no labels from sites yet"),
-    tile("Samples stored", count(fleet.samples), `${count(fleet.labelled_samples)} labelled; sites saw ${count(total("seen"))}`),
-    tile("Uplink", size(total("uplink_bytes")), `and ${size(total("downlink_bytes"))} down`));
+    tile("Samples stored", count(fleet.samples), `${count(fleet.labelled_samples)} labelled`),
+    tile("Uplink", size(total("uplink_bytes")), `for ${count(total("seen"))} seen; ${size(total("downlink_bytes"))} down`));
 }
 
 function showSites() {
@@ -62,7 +62,7 @@ function showSites() {
   if (!fleet.sites.length) {
     return render($("sites"), h("p.empty", "No sites yet. Add one with ", h("code", "siftline-central invite DIR SITE --out FILE")));
   }
-  const shown = columns(), value = shown.find(([name]) => name === view.by)[3], wanted = $("search").value.trim().toLowerCase();
+  const shown = columns(), value = (shown.find(([name]) => name === view.by) ?? shown[0])[3], wanted = $("search").value.trim().toLowerCase();
   const sites = fleet.sites
     .filter((site) => (view.state ?? site.state) === site.state && site.name.toLowerCase().includes(wanted))
     .sort((a, b) => (view.descending ? -1 : 1) * ((value(a) ?? Infinity) - (value(b) ?? Infinity) || alphabetic(a.name, b.name)));
@@ -82,10 +82,10 @@ function openSite(name) {
   sent = [];
   const site = openedSite();
   $("site-name").textContent = name;
-  $("selector").replaceChildren(h("option", {value: ""}, `The project's: ${fleet.selector}`), ...fleet.selectors.map((each) => h("option", each)));
+  $("selector").replaceChildren(h("option", {value: ""}, `${fleet.selector} (default)`), ...fleet.selectors.map((each) => h("option", each)));
   $("selector").value = site.own_selector;
   $("budget").value = site.own_budget;
-  $("budget").placeholder = `The project's: ${fleet.budget}`;
+  $("budget").placeholder = `${fleet.budget} (default)`;
   $("site-mistake").hidden = true;
   $("site-form").hidden = site.state === "revoked";
   drawPredictions($("site-predictions"), {classes: []});
@@ -113,7 +113,8 @@ function showSite(site) {
       ["Release", site.release ?? "none yet"],
       ["Recent accuracy", measured(site.accuracy)],
       site.score && ["On this release", [`${fleet.metric} `, measured(site.score)]],
-      ["Samples", `${count(site.seen)} seen, ${site.private ? "kept private" : `${count(site.samples)} stored`}`],
+      ["Samples", [`${count(site.seen)} seen, ${site.private ? "kept private" : `${count(site.samples)} stored`} `,
+        site.samples > 0 && h("a", {href: `/api/v1/export?site=${encodeURIComponent(site.name)}`, download: ""}, "Download")]],
       ["Spool", `${count(site.waiting)} waiting, ${count(site.evicted)} pushed out, ${count(site.dropped)} dropped`],
       ["Bytes", `${size(site.uplink_bytes)} up, ${size(site.downlink_bytes)} down`],
       ["Budget used", budget(site)],
@@ -129,6 +130,8 @@ const refresh = live(async () => {
   [fleet, predictions, own] = await Promise.all([
     get("/fleet"), get("/predictions"), name !== null && get(`/predictions?site=${encodeURIComponent(name)}`),
   ]);
+  $("problem").hidden = !fleet.problem;
+  $("problem").textContent = `${sentence(fleet.problem ?? "")}.`;
   showTiles();
   showSites();
   drawPredictions($("predictions"), predictions);

@@ -86,10 +86,10 @@ function evidenceOf({release, evidence, metric}) {
 function showRelease(release, rollout) {
   const number = release.release, disabled = busy.size > 0;
   render($("release"),
-    h("div.heading", h("h2", `Release ${number} `, standing(release)),
+    h("div.heading", h("h2", `Release ${number} `, standing(release)), h("div.row",
       h("a.button.small", {href: `/api/v1/releases/${number}/model`, download: ""}, "Download ONNX"),
       !release.pinned && h("button.small", {"data-key": "pin", onclick: () => pin(number), disabled}, "Pin"),
-      number < rollout.release && h("button.small.danger", {onclick: () => rollBack(rollout, number), disabled}, "Roll back to this")),
+      number < rollout.release && h("button.small.danger", {onclick: () => rollBack(rollout, number), disabled}, "Roll back to this"))),
     facts([
       release.reason && ["Why", release.reason],
       ["Trained", `${moment(release.trained_at)}, on ${plural(release.training_samples, "sample")} of ` +

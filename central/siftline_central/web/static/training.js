@@ -9,13 +9,13 @@ let decisionsWanted = 100, serving;
 
 function showProgress(training) {
   const last = training.curve.at(-1);
-  const reached = last && `${Number(last.epochs.toFixed(1))} epochs in ${duration(last.seconds)}`;
-  const doing = !last ? "Gathering samples" : last.done < 1 ? reached : `${reached}; exporting and measuring`;
+  const reached = last && `Epoch ${Number(last.epochs.toFixed(1))}, after ${duration(last.seconds)}`;
+  const doing = !last ? "It has begun" : last.done < 1 ? reached : `${reached}; exporting and measuring`;
   const waits = busy.size && training.tuning ? "; the retrain waits for the tuner" : "";
   render($("now"),
     h("div.heading",
       h("h2", training.running ? `Release ${training.release} is in training` : `The last training: release ${training.release}`),
-      h("p.note", training.running ? doing : [reached && `${reached}; `, `${plural(training.new_labels, "label")} since`, waits])),
+      h("p.note", training.running ? doing : [reached && `${reached}; `, `${plural(training.new_labels, "new label")}`, waits])),
     training.running && meter(last?.done, "wide"),
     training.pinned && h("p.callout", `Release ${training.serving} is pinned, so nothing is retrained. `, h("a", {href: "/releases"}, "Unpin it")),
     training.failure && !training.running && h("p.callout.bad", `The last retrain failed: ${training.failure}`));
@@ -76,10 +76,10 @@ function showDecisions({decisions}, now) {
 
 const refresh = live(async () => {
   const [training, decisions] = await Promise.all([get("/training"), get(`/decisions?last=${decisionsWanted}&keeps=${$("keeps").checked}`)]);
+  if (serving?.release !== training.serving) serving = await get(`/releases/${training.serving}`);
   showProgress(training);
   showBytes(training);
   showDecisions(decisions, training.now);
-  if (serving?.release !== training.serving) serving = await get(`/releases/${training.serving}`);
   $("confusion-note").textContent = `Release ${serving.release}, on ${plural(serving.score?.labels ?? 0, "held-out sample")}`;
   drawConfusion($("confusion"), serving);
 }, 1000);
