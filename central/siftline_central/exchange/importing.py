@@ -8,7 +8,6 @@ import functools
 import hashlib
 import secrets
 import sqlite3
-import tempfile
 from array import array
 from collections import Counter
 from collections.abc import Iterator
@@ -70,8 +69,7 @@ def import_path(folder: Path, path: Path, manner: Manner) -> Imported:
     with (
         project.open_store(folder) as store,
         FileLock(folder / "import.lock"),  # or two at once would each find a sample new
-        tempfile.TemporaryDirectory(dir=folder, prefix="import-") as scratch,
-        closing(sqlite3.connect(Path(scratch, "staged"))) as staged,
+        closing(sqlite3.connect("")) as staged,  # a file that is gone however the process ends
     ):
         staging = _Staging(store, staged, manner)
         try:
