@@ -140,13 +140,15 @@ class _World:
             self._at(rng.uniform(0.2, 1) * _DURATION_S, self._meddle)
         fleet.advance(_DURATION_S)
         self._rest()
-        # The gate may have rejected a release, or a pin forbidden one.
-        for _ in range(2 * RELEASES):
-            if self._issued() < RELEASES:
+        # A pin may have forbidden a retrain. What the gate has rejected, the operator pins.
+        for _ in range(4 * RELEASES):
+            if len(issued := self._issued()) < RELEASES:
+                unused = set(self._store.history.numbers()) - issued
                 self._order(commands.Unpin())
-                self._order(commands.Retrain())
+                self._order(commands.Pin(max(unused)) if unused else commands.Retrain())
                 self._rest()
-        self.run.counts["releases"] = self._issued()
+        self.run.counts["releases"] = len(self._issued())
+        require(self.run.counts["releases"] >= RELEASES, "too few releases were issued")
 
     def _at(self, time_s: float, call: Any, *arguments: Any) -> None:
         self._fleet.clock.at(self._fleet.zero_s + time_s, functools.partial(call, *arguments))
@@ -223,10 +225,10 @@ class _World:
                 return f"{site.name} has samples that it may send"
         return ""
 
-    def _issued(self) -> int:
+    def _issued(self) -> set[int]:
         entries = self._store.journal.entries(keeps=False).values()
         served = (entry.release for entry in entries if entry.kind in (Kind.ISSUE, Kind.PIN))
-        return len({1, *served})
+        return {1, *served}
 
 
 def simulate_seed(seed: int, made: Path) -> Run:
