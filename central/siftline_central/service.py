@@ -21,7 +21,10 @@ from siftline_central.store.sites import keys_by_address
 from siftline_central.training.features import FeatureCache
 from siftline_central.training.remembering import RememberingLoader
 from siftline_common.children import Child
+from siftline_common.database import explain, failure_of, has_room, is_disk_failure
 from siftline_common.mqtt import MqttTransport
+from siftline_common.repeats import Repeats
+from siftline_common.steady import SteadyClock
 from siftline_common.transport import LinkEvent, Received
 
 log = logging.getLogger(__name__)
@@ -91,17 +94,30 @@ def serve(
         if online:
             resources.enter_context(labelling(folder, settings.labelling, wall))
             log.info("serving through %s", settings.broker.address)
+        repeats = Repeats()
         while not done():
             try:
                 _serve_core(folder, store, settings, done, broker, online, wall, pulse)
-            except (sqlite3.OperationalError, OSError) as error:
+            except (sqlite3.DatabaseError, OSError) as error:
+                if isinstance(error, sqlite3.DatabaseError) and not is_disk_failure(error):
+                    raise failure_of(error, folder / database.FILE) from error
                 if not online:
                     raise
                 # Nothing was acknowledged, so sites keep their samples until this passes.
-                log.error("cannot work for now, and will try again: %s", error)
-                retry_at = time.monotonic() + _RECOVERY_S
-                while not done() and time.monotonic() < retry_at:
-                    time.sleep(_POLL_S)
+                cause = explain(error, folder / database.FILE)
+                if repeats.allows(cause, time.monotonic()):
+                    log.error("cannot work for now, and will try again: %s", cause)
+                _wait_for_room(folder, done)
+
+
+def _wait_for_room(folder: Path, done: Callable[[], bool]) -> None:
+    """A new core greets every site, and each then sends again what could not be stored."""
+    while True:
+        retry_at = time.monotonic() + _RECOVERY_S
+        while not done() and time.monotonic() < retry_at:
+            time.sleep(_POLL_S)
+        if done() or has_room(folder):
+            return
 
 
 def _serve_core(
@@ -121,8 +137,9 @@ def _serve_core(
             inbox.put(event)  # a site repeats a message that is dropped in a flood
 
     load_model = RememberingLoader(FeatureCache(folder))
+    clock = SteadyClock(time.monotonic, time.time)
     core = CoordinatorCore(
-        store, settings, time.monotonic(), random.Random(), deciding=online, load_model=load_model
+        store, settings, clock(), random.Random(), deciding=online, load_model=load_model
     )
     endpoint = coordinator_endpoint(settings.broker, store.identity)
     with (
@@ -131,7 +148,7 @@ def _serve_core(
     ):
         events: list[Event] = []
         while not done():
-            for action in core.step(events, time.monotonic(), wall()):
+            for action in core.step(events, clock(), wall()):
                 if isinstance(action, TrainJob | TuneJob):
                     trainer.start(action)
                 elif isinstance(action, CancelJob):

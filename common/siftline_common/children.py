@@ -5,17 +5,42 @@ A child exits when its stdin closes. That covers a parent that is killed, which 
 
 import os
 import queue
+import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 import msgspec
 
 Request = TypeVar("Request")
 _GRACE_S = 2.0
+_living: set[subprocess.Popen[bytes]] = set()
+
+
+def end_stragglers() -> NoReturn:
+    """For a thread of a process that is stopping. All of its children share one grace, so that it
+    ends in time however many are stalled, or still starting."""
+    time.sleep(_GRACE_S)
+    while True:
+        for process in list(_living):
+            _kill(process)
+        time.sleep(_GRACE_S / 20)
+
+
+def _kill(process: subprocess.Popen[bytes]) -> None:
+    if process.poll() is None:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+def _dismiss(process: subprocess.Popen[bytes]) -> None:
+    assert process.stdin is not None
+    with suppress(BrokenPipeError):
+        process.stdin.close()
 
 
 class Child:
@@ -31,6 +56,7 @@ class Child:
             stdout=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C is for the parent, which then ends its children
         )
+        _living.add(self._process)
         decoder = msgspec.json.Decoder(replies)
         threading.Thread(target=self._listen, args=(decoder, listener), daemon=True).start()
 
@@ -50,13 +76,11 @@ class Child:
             self._process.stdin.flush()
 
     def close(self) -> None:
-        assert self._process.stdin is not None
-        with suppress(BrokenPipeError):
-            self._process.stdin.close()
+        _dismiss(self._process)
         try:
             self._process.wait(_GRACE_S)
         except subprocess.TimeoutExpired:
-            self._process.kill()
+            _kill(self._process)
             self._process.wait()
 
     def _listen(self, decoder: msgspec.json.Decoder[Any], listener: Callable[[Any], None]) -> None:
@@ -66,6 +90,7 @@ class Child:
                 if line.endswith(b"\n"):  # a child that is killed may leave half a line
                     listener(decoder.decode(line))
         self._process.wait()
+        _living.discard(self._process)
         listener(None)
 
 
@@ -84,8 +109,9 @@ class Parent(Generic[Request]):
             yield self._requests.get()
 
     def reply(self, message: object) -> None:
-        self._replies.write(msgspec.json.encode(message) + b"\n")
-        self._replies.flush()
+        with suppress(BrokenPipeError):  # the parent is gone, and `_listen` ends this process
+            self._replies.write(msgspec.json.encode(message) + b"\n")
+            self._replies.flush()
 
     def _listen(self, requests: Any) -> None:
         try:
@@ -95,5 +121,8 @@ class Parent(Generic[Request]):
         finally:
             try:
                 self._at_end()
+                for process in list(_living):  # or they would outlast this one's parent
+                    _dismiss(process)
+                    process.wait()
             finally:
                 os._exit(0)

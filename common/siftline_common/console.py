@@ -37,8 +37,10 @@ class Commands(click.Group):
             return super().invoke(context)
         except InputError as error:
             message, code = str(error), 2
-        except (SiftlineError, sqlite3.OperationalError) as error:
-            message, code = str(error), 1
+        except (SiftlineError, sqlite3.DatabaseError) as error:
+            from siftline_common.database import explain
+
+            message, code = explain(error), 1
         except ModuleNotFoundError as error:
             extra = _EXTRAS.get((error.name or "").partition(".")[0])
             if extra is None:
@@ -129,8 +131,14 @@ def start_logging() -> None:
 
 def stop_on_signal() -> threading.Event:
     """An event that SIGINT and SIGTERM set, in place of ending the process."""
+    from siftline_common.children import end_stragglers
+
+    def stopping() -> None:
+        stop.set()
+        end_stragglers()
+
     stop = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         # Another thread sets it: the main one may be holding the event's lock when interrupted.
-        signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
+        signal.signal(number, lambda *_: threading.Thread(target=stopping, daemon=True).start())
     return stop

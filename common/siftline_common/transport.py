@@ -10,6 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+from siftline_common.repeats import Repeats
+
 log = logging.getLogger(__name__)
 
 
@@ -79,6 +81,7 @@ class Dialer:
 
     _ATTEMPT_S = 60.0
     _STEADY_S = 60.0
+    _FLAPS = 3
 
     def __init__(self, now: float, rng: random.Random, longest_wait_s: float) -> None:
         self.connected = False
@@ -88,18 +91,28 @@ class Dialer:
         self._longest_wait_s = longest_wait_s
         self._failures = 0
         self._connected_at = now
+        self._flaps = 0
+        self._repeats = Repeats(times=self._FLAPS)
+        self._log_says_connected = False
 
     def note(self, event: Connected | Disconnected, now: float) -> None:
         if isinstance(event, Connected):
-            log.info("connected to the broker")
+            if not self._log_says_connected:
+                log.info("connected to the broker")
+            self._log_says_connected = True
             self.connected, self.problem, self._connected_at = True, "", now
             return
         # Only a connection that lasted clears the record: clones knock each other off at once.
         if self.connected and now - self._connected_at > self._STEADY_S:
-            self._failures = 0
-        if event.reason != self.problem:
-            log.warning("no connection to the broker: %s", event.reason)
-        self.connected, self.problem = False, event.reason
+            self._failures = self._flaps = 0
+        self._flaps += self.connected
+        reason = event.reason
+        if self.connected and self._flaps > self._FLAPS:
+            reason += " again, as when two processes run with one identity"
+        if reason != self.problem and self._repeats.allows(reason, now):
+            log.warning("no connection to the broker: %s", reason)
+            self._log_says_connected = False
+        self.connected, self.problem = False, reason
         self.due_at = now + self._wait_s()
 
     def dial(self, now: float) -> Connect:

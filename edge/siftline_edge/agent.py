@@ -2,14 +2,12 @@
 
 import atexit
 import functools
-import logging
 import os
 import random
-import sqlite3
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,9 +22,11 @@ from siftline_common.protocol.invite import Invite
 from siftline_common.release.runtime import Model
 from siftline_common.samples.prepare import label_text, prepare, prepare_batch
 from siftline_common.schema import MAX_CLASSES, MAX_LABEL_CHARACTERS, Array, Schema
+from siftline_common.steady import SteadyClock
 from siftline_common.transport import Transport
 from siftline_edge import settings as own_settings
 from siftline_edge.core import AgentCore, Event, first_sample_id
+from siftline_edge.custody import Custody
 from siftline_edge.inbox import Inbox, Request
 from siftline_edge.local_head import head
 from siftline_edge.predictor import Answer, observe
@@ -34,14 +34,10 @@ from siftline_edge.private.duty import LocalJob
 from siftline_edge.private.trainer import Trainer
 from siftline_edge.selectors import Selector, load_selector
 from siftline_edge.settings import AgentSettings
-from siftline_edge.state import not_enrolled, open_site
+from siftline_edge.state import NotEnrolledError
 from siftline_edge.status import read_status
 
-log = logging.getLogger(__name__)
 _RECOVERY_S = 5.0
-# The label window streams through the database. It must not push the spool out of the cache, and
-# the pages that it frees are filled again at once, so some builds' wiping of them is wasted.
-_TUNING = "PRAGMA cache_size = -8000; PRAGMA wal_autocheckpoint = 3500; PRAGMA secure_delete = FAST"
 _PLAIN_LABELS = str, int, np.integer
 
 
@@ -61,13 +57,13 @@ class Agent:
         selector: str | Selector | None = None,
         private: bool | None = None,
         settings: Mapping[str, Any] | None = None,
-        clock: Callable[[], float] = time.monotonic,
+        clock: Callable[[], float] | None = None,
     ) -> Self:
         """Start the agent that lives in `folder`. It returns at once, with or without a link.
 
         `invite` is needed the first time only. `selector` and `settings` override agent.toml.
         With `private=True` no sample leaves the site, until a start says `private=False`.
-        `clock` gives monotonic seconds.
+        `clock` gives monotonic seconds, in place of the machine's.
         """
         folder = Path(folder)
         file = folder / own_settings.FILE
@@ -82,18 +78,17 @@ class Agent:
             raise InputError("a selector is a name, or an object with a method score(batch)")
         invited = None if invite is None else Invite.read(Path(invite))
         if invited is None and not folder.is_dir():
-            raise not_enrolled(folder)
+            raise NotEnrolledError(folder)
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with ExitStack() as resources:
             resources.callback(own_folder(folder).release)
-            database = resources.enter_context(closing(open_site(folder, invited)))
-            database.executescript(_TUNING)
-            return cls(folder, database, chosen, selector, clock, resources)
+            clock = clock or SteadyClock(time.monotonic, time.time)
+            return cls(folder, invited, chosen, selector, clock, resources)
 
     def __init__(
         self,
         folder: Path,
-        database: sqlite3.Connection,
+        invite: Invite | None,
         settings: AgentSettings,
         selector: Selector | None,
         clock: Callable[[], float],
@@ -102,17 +97,18 @@ class Agent:
         rng = random.Random()
         self._folder = folder
         self._clock = clock
-        self._failure = ""
-        self._new_core: Callable[[], AgentCore] = lambda: AgentCore(
-            database, settings, selector, Model, clock(), rng
+        self._custody = Custody(
+            folder,
+            invite,
+            settings,
+            lambda database, settings: AgentCore(database, settings, selector, Model, clock(), rng),
         )
-        self._core = self._new_core()
-        self._model, self._head = self._core.model, self._core.head
+        resources.callback(self._custody.close)
+        self._core, self._model, invite = self._custody.start()
+        self._head = self._core.head if self._core else None
         self._swapped = threading.Condition()
         self._inbox = Inbox(first_sample_id(rng))
-        self._transport: Transport = MqttTransport(
-            self._core.state.invite.endpoint, self._inbox.put
-        )
+        self._transport: Transport = MqttTransport(invite.endpoint, self._inbox.put)
         self._trainer = Trainer(folder, self._inbox.put)
         self._resources = resources.pop_all()
         self._thread = threading.Thread(target=self._serve, name="siftline-agent", daemon=True)
@@ -193,8 +189,8 @@ class Agent:
         if not self._inbox.closed:
             self._inbox.ask(lambda _: None).exception()  # a failing disk is worth a status too
         status = read_status(self._folder)
-        if self._failure:  # then the disk knows neither of it nor of what it has cost
-            status["problems"].append(self._failure)
+        if failure := self._custody.failure:  # then the disk knows neither of it nor of its cost
+            status["problems"].append(failure)
             status["seen"] += self._inbox.overflowed
             status["overflowed"] += self._inbox.overflowed
         return status
@@ -227,64 +223,59 @@ class Agent:
 
     def _serve(self) -> None:
         while not self._inbox.closed:
-            self._inbox.wait(self._core.wake_at - self._clock())
-            if not self._step(send=not self._inbox.closed):
+            if self._core is None:
                 self._recover()
+            else:
+                self._inbox.wait(self._core.wake_at - self._clock())
+                self._step(self._core, send=not self._inbox.closed)
         self._transport.close()
         self._trainer.close()
-        self._step(send=False)
+        if core := self._core or self._custody.recover():
+            self._step(core, send=False)
+        self._fail(self._inbox.take_requests())
 
-    def _step(self, *, send: bool) -> bool:
+    def _step(self, core: AgentCore, *, send: bool) -> None:
         events, requests = self._inbox.drain()
         try:
-            self._carry_out(events, send=send)
+            self._carry_out(core, events, send=send)
             events = []
-            results = [request.call(self._core) for request in requests]
+            results = [request.call(core) for request in requests]
             if any(results):  # a label may have made something worth sending
-                self._carry_out([], send=send)
+                self._carry_out(core, [], send=send)
         except Exception as error:  # a full disk, say; the site must go on predicting
-            log.exception("the agent cannot keep samples for now, and goes on predicting")
+            self._core = None
+            self._custody.note_failure(error)
             self._inbox.count_lost(events)
-            self._failure = f"the agent cannot save its state: {error}"
             self._fail(requests)
-            return False
-        self._failure = ""
-        self._head = self._core.head
-        if self._core.model not in (self._model, None):
+            return
+        self._head = core.head
+        if core.model not in (self._model, None):
             with self._swapped:
-                self._model = self._core.model
+                self._model = core.model
                 self._swapped.notify_all()
+        self._custody.note_success(core, last=not send)
         for request, result in zip(requests, results, strict=True):
             request.reply.set_result(result)
-        return True
 
-    def _carry_out(self, events: list[Event], *, send: bool) -> None:
-        for action in self._core.step(events, self._clock(), send=send):
+    def _carry_out(self, core: AgentCore, events: list[Event], *, send: bool) -> None:
+        for action in core.step(events, self._clock(), send=send):
             if isinstance(action, LocalJob):
                 self._trainer.start(action)
             else:
                 self._transport.send(action)
 
     def _recover(self) -> None:
-        """Build a new core from what was last committed."""
         self._transport.close()
         self._trainer.close()
-        while True:
-            retry_at = time.monotonic() + _RECOVERY_S
-            while not self._inbox.closed and time.monotonic() < retry_at:
-                self._inbox.wait(retry_at - time.monotonic())
-                self._fail(self._inbox.take_requests())
-            try:
-                self._core = self._new_core()
-            except Exception as error:
-                log.error("the agent still cannot keep samples: %s", error)
-                if not self._inbox.closed:
-                    continue
-            return
+        retry_at = time.monotonic() + _RECOVERY_S
+        while not self._inbox.closed and time.monotonic() < retry_at:
+            self._inbox.wait(retry_at - time.monotonic())
+            self._fail(self._inbox.take_requests())
+        self._core = self._custody.recover()
 
     def _fail(self, requests: list[Request]) -> None:
         for request in requests:
-            request.reply.set_exception(SiftlineError(self._failure))
+            request.reply.set_exception(SiftlineError(self._custody.failure))
 
 
 def _one_each(

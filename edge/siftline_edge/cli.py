@@ -14,7 +14,15 @@ from siftline_common.errors import InputError
 from siftline_common.units import format_size
 
 log = logging.getLogger(__name__)
-_DROPS = ("evicted", "refused", "overflowed", "never_labelled", "labels_expired", "bad_messages")
+_DROPS = (
+    "evicted",
+    "refused",
+    "overflowed",
+    "damaged",
+    "never_labelled",
+    "labels_expired",
+    "bad_messages",
+)
 
 
 @click.group(cls=console.Commands)

@@ -2,11 +2,12 @@
 
 import math
 import sqlite3
+import zlib
 from pathlib import Path
 
 import msgspec
 
-from siftline_common.database import open_database
+from siftline_common.database import DamagedError, failure_of, open_database
 from siftline_common.errors import InputError, ProtocolError
 from siftline_common.protocol.invite import FirstModel, Invite
 from siftline_common.protocol.messages import Backlog, Desired, Offer
@@ -18,7 +19,8 @@ from siftline_edge.local_head import storage as head_storage
 FILE = "agent.db"
 _FORMAT = 1
 _TABLES = f"""
-CREATE TABLE state (only INTEGER PRIMARY KEY CHECK (only = 1), content BLOB NOT NULL);
+CREATE TABLE state (
+    only INTEGER PRIMARY KEY CHECK (only = 1), checksum INTEGER NOT NULL, content BLOB NOT NULL);
 
 {shelf.TABLES}
 {head_storage.TABLES}
@@ -71,6 +73,7 @@ class Counters(msgspec.Struct):
     evicted: int = 0
     refused: int = 0
     overflowed: int = 0
+    damaged: int = 0
     never_labelled: int = 0
     labels_expired: int = 0
     selector_errors: int = 0
@@ -135,7 +138,7 @@ class SiteState(msgspec.Struct):
         if self.private:
             return Backlog()
         counts = self.counters
-        lost = counts.refused + counts.overflowed + counts.labels_expired
+        lost = counts.refused + counts.overflowed + counts.damaged + counts.labels_expired
         return Backlog(self.waiting, counts.evicted, lost)
 
     @property
@@ -153,16 +156,25 @@ class SiteState(msgspec.Struct):
             self.problems.pop(part, None)
 
 
+class NotEnrolledError(InputError):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(f"{folder} holds no site; the first start needs an invite (--invite FILE)")
+
+
+def new_database(path: Path, *, durable: bool = True) -> sqlite3.Connection:
+    return open_database(path, _TABLES, _FORMAT, durable=durable)
+
+
 def open_site(folder: Path, invite: Invite | None, *, durable: bool = True) -> sqlite3.Connection:
     """The site's database. An invite enrols a new site, or updates the broker of an old one."""
     if invite is None and not (folder / FILE).exists():
-        raise not_enrolled(folder)
-    database = open_database(folder / FILE, _TABLES, _FORMAT, durable=durable)
+        raise NotEnrolledError(folder)
+    database = new_database(folder / FILE, durable=durable)
     try:
-        state = _stored(database)
+        state = stored_state(database)
         if invite is None:
             if state is None:
-                raise not_enrolled(folder)
+                raise NotEnrolledError(folder)
             return database
         state = state or SiteState(invite)
         if (state.invite.project, state.invite.address) != (invite.project, invite.address):
@@ -175,8 +187,10 @@ def open_site(folder: Path, invite: Invite | None, *, durable: bool = True) -> s
             if invite.model and state.release is None:
                 _store_first_model(database, invite.model)
             save_state(database, state)
-    except BaseException:
+    except BaseException as error:
         database.close()
+        if isinstance(error, sqlite3.DatabaseError):
+            raise failure_of(error, folder / FILE) from error
         raise
     return database
 
@@ -191,20 +205,20 @@ def _store_first_model(database: sqlite3.Connection, model: FirstModel) -> None:
     models.note_serving(model.digest)
 
 
-def not_enrolled(folder: Path) -> InputError:
-    return InputError(f"{folder} holds no site; the first start needs an invite (--invite FILE)")
-
-
 def load_state(database: sqlite3.Connection) -> SiteState:
-    state = _stored(database)
+    state = stored_state(database)
     assert state is not None, "open_site has checked this"
     return state
 
 
 def save_state(database: sqlite3.Connection, state: SiteState) -> None:
-    database.execute("REPLACE INTO state VALUES (1, ?)", [msgspec.msgpack.encode(state)])
+    content = msgspec.msgpack.encode(state)
+    database.execute("REPLACE INTO state VALUES (1, ?, ?)", [zlib.crc32(content), content])
 
 
-def _stored(database: sqlite3.Connection) -> SiteState | None:
-    row = database.execute("SELECT content FROM state").fetchone()
-    return msgspec.msgpack.decode(row[0], type=SiteState) if row else None
+def stored_state(database: sqlite3.Connection) -> SiteState | None:
+    """SQLite does not notice a changed bit, which here could be a key's, or the private setting."""
+    row = database.execute("SELECT checksum, CAST(content AS BLOB) FROM state").fetchone()
+    if row and row[0] != zlib.crc32(row[1] or b""):
+        raise DamagedError("the site's saved state is damaged; the agent mends it when it starts")
+    return msgspec.msgpack.decode(row[1], type=SiteState) if row else None

@@ -1,20 +1,26 @@
 """A site's status, read from its folder whether or not its agent runs."""
 
-from contextlib import closing
+import sqlite3
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from siftline_common.database import is_owned
+from siftline_common.errors import SiftlineError
 from siftline_edge.local_head.storage import Storage
 from siftline_edge.sources.counts import read_counts
-from siftline_edge.state import load_state, open_site
+from siftline_edge.spares import known_state
+from siftline_edge.state import open_site
 
 
 def read_status(folder: Path) -> dict[str, Any]:
-    with closing(open_site(folder, None)) as database:
-        state = load_state(database)
+    state, head = known_state(folder), None
+    with (
+        suppress(SiftlineError, sqlite3.DatabaseError, msgspec.DecodeError),  # the agent's to mend
+        closing(open_site(folder, None)) as database,
+    ):
         head = Storage(database).status()
     running = is_owned(folder)
     inputs = read_counts(folder)

@@ -3,7 +3,6 @@
 import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from siftline_edge.sources.counts import one_line
 from siftline_edge.sources.feed import Feed, Source
 from siftline_edge.sources.predictions import STDOUT, PredictionsFile, Sink
 from siftline_edge.sources.runner import Inputs
-from siftline_edge.state import load_state, open_site
+from siftline_edge.spares import known_state
 
 
 def choose_inputs(folder: Path, invite: Path | None, overrides: Mapping[str, Any]) -> Inputs:
@@ -40,8 +39,7 @@ class _Choice:
         if invite:
             self._link = Invite.read(invite).endpoint.broker
         else:
-            with closing(open_site(folder, None)) as database:
-                self._link = load_state(database).invite.endpoint.broker
+            self._link = known_state(folder).invite.endpoint.broker
 
     def sources(self) -> Iterator[tuple[str, Source]]:
         settings = self._settings
