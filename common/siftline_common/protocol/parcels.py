@@ -151,5 +151,5 @@ def encode_parcel(parcel: Parcel) -> bytes:
 def decode_parcel(content: bytes) -> Parcel:
     try:
         return _DECODER.decode(content)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ProtocolError(f"unreadable parcel: {error}") from error

@@ -48,7 +48,7 @@ class Channel(Generic[Incoming]):
             return self._decoder.decode(self._cipher.decrypt(payload[1:], self._received_as))
         except InvalidTag:
             raise ProtocolError("a message is damaged, or sealed with another key") from None
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise ProtocolError(f"unreadable message: {error}") from error
 
 

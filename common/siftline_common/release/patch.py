@@ -142,7 +142,7 @@ def apply_patch(base: bytes, content: bytes | memoryview) -> bytes:
             if model.tell() + len(piece) > MAX_MODEL_BYTES:
                 raise ProtocolError("a patch makes a model that is over the limit")
             model.write(piece)
-    except ValueError as error:  # also what msgspec raises
+    except (ValueError, RecursionError) as error:  # also what msgspec raises
         raise ProtocolError(f"unreadable patch: {error}") from error
     return model.getvalue()
 
