@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from siftline_central import config
 from siftline_central.project import open_store
 from siftline_central.store import database
+from siftline_central.web.access import TOKEN_FILE
 from siftline_common.database import own_folder
 from siftline_common.errors import InputError
 from siftline_common.protocol.sealing import KEY_BYTES
@@ -21,8 +22,7 @@ def back_up(folder: Path, out: Path) -> None:
     """Make `out` a project as `folder` is at this moment. It appears whole, or not at all."""
     if out.exists():
         raise InputError(f"{out} exists; name a new folder, so that no backup is overwritten")
-    if not out.parent.is_dir():
-        raise InputError(f"{out}: name a new folder in one that exists")
+    out.parent.mkdir(parents=True, exist_ok=True)
     with open_store(folder) as store, tempfile.TemporaryDirectory(dir=out.parent) as scratch:
         draft = Path(scratch) / "backup"
         draft.mkdir(mode=0o700)
@@ -34,8 +34,9 @@ def back_up(folder: Path, out: Path) -> None:
 
 
 def replace_keys(folder: Path) -> int:
-    """Give the project a new signing key, and revoke every site. Returns how many those are."""
+    """Replace the signing key and the dashboard's token. Returns how many sites it revokes."""
     with open_store(folder) as store, own_folder(folder), store.transaction:
+        (folder / TOKEN_FILE).unlink(missing_ok=True)  # the next start makes another
         store.save_identity(replace(store.identity, signing_key=secrets.token_bytes(KEY_BYTES)))
         sites = [site for site in store.sites.all() if not site.revoked]
         for site in sites:

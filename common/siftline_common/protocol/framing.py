@@ -29,7 +29,10 @@ class Broker:
     @classmethod
     def from_url(cls, url: str) -> "Broker":
         # The message leaves the URL out, because it may hold a password.
-        problem = InputError("a broker's URL is mqtt://HOST:PORT or mqtts://HOST:PORT")
+        problem = InputError(
+            "a broker's URL is mqtt://HOST:PORT or mqtts://HOST:PORT"
+            + "; in a login, write / ? # and % as %2F, %3F, %23 and %25" * ("@" in url)
+        )
         try:
             parts = urlsplit(url)
             port = parts.port
@@ -39,6 +42,8 @@ class Broker:
             parts.scheme not in ("mqtt", "mqtts")
             or not parts.hostname
             or parts.path.strip("/")
+            or parts.query  # or the start of a password would be taken for the port, and shown
+            or parts.fragment
             or port == 0
         ):
             raise problem

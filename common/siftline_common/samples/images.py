@@ -49,7 +49,10 @@ def open_picture(sample: Any, shape: tuple[int, ...]) -> Image.Image:
     except InputError:
         raise
     except UnidentifiedImageError:
-        raise InputError(f"not an image in a known format ({', '.join(_FORMATS)})") from None
+        raise InputError(
+            f"not an image in a known format ({', '.join(_FORMATS)}); "
+            "have a phone save JPEG in place of HEIC"
+        ) from None
     except Image.DecompressionBombError:
         raise InputError(f"the image is over the limit of {MAX_PIXELS:,} pixels") from None
     except Exception as error:  # On damaged files, Pillow's decoders raise errors of many types.
