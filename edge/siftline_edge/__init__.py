@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+import siftline_common  # noqa: F401 (it turns telemetry off, before any library reads that)
+
 if TYPE_CHECKING:
     from siftline_edge.agent import Agent, NoModelError
     from siftline_edge.predictor import Answer
