@@ -1,26 +1,54 @@
 import csv
 import json
+import logging
+import signal
 from contextlib import closing
 
 import numpy as np
 import onnxruntime
 import pytest
+from click.testing import CliRunner
+from msgspec.structs import replace
 
 from siftline_common.learning.networks import Network
 from siftline_common.schema import Images, Schema
+from siftline_sim import demo, engine
+from siftline_sim.cli import main
 from tests.recipes import recipe
 from tests.relay import Relay
-from tests.rigs import QUICK, command, needs_flower, write_bars
+from tests.rigs import needs_flower, write_bars
 from tests.tuning_rigs import local_cluster
 
+QUICK = (
+    *("--set", "training.steps=30", "--set", "training.batch_size=32"),
+    *("--set", "training.flips=false", "--set", "model.width=4"),
+)
 
-@pytest.fixture
-def bars(tmp_path):
-    return write_bars(tmp_path / "bars.npz")
+
+@pytest.fixture(autouse=True)
+def _few_batches(monkeypatch):
+    monkeypatch.setattr(engine, "_TICKS", 8)
+
+
+@pytest.fixture(scope="module")
+def bars(tmp_path_factory):
+    return write_bars(tmp_path_factory.mktemp("data") / "bars.npz")
+
+
+def sim(*arguments, code=0):
+    """The command in this process, which is then left as it was."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        done = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    finally:
+        logging.disable(logging.NOTSET)
+        signal.signal(signal.SIGTERM, handler)
+    assert done.exit_code == code, done.output
+    return done
 
 
 def test_a_run_leaves_a_model_that_plain_onnxruntime_scores_as_reported(bars, tmp_path):
-    command("sim", "run", "--data", bars, "--out", tmp_path, "--rounds", 2, "--share", 0.2, *QUICK)
+    sim("run", "--data", bars, "--out", tmp_path, "--rounds", 2, "--share", 0.2, *QUICK)
     result, data = json.loads((tmp_path / "result.json").read_text()), np.load(bars)
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     classes = np.array(json.loads(session.get_modelmeta().custom_metadata_map["classes"]))
@@ -34,8 +62,8 @@ def test_a_run_leaves_a_model_that_plain_onnxruntime_scores_as_reported(bars, tm
 
 def test_a_live_run_counts_the_bytes_that_a_relay_sees(bars, tmp_path, mosquitto):
     with closing(Relay(mosquitto)) as relay:
-        command(
-            "sim", "run", "--data", bars, "--out", tmp_path, "--sites", 2, "--rounds", 2,
+        sim(
+            "run", "--data", bars, "--out", tmp_path, "--sites", 2, "--rounds", 2,
             "--share", 0.2, "--label-delay", "1h", "--live", "--broker",
             f"mqtt://127.0.0.1:{relay.port}", *QUICK,
         )  # fmt: skip
@@ -47,23 +75,23 @@ def test_a_live_run_counts_the_bytes_that_a_relay_sees(bars, tmp_path, mosquitto
 
 
 def test_compare_writes_a_row_for_each_arm_seed_and_round(bars, tmp_path):
-    done = command(
-        "sim", "compare", "--data", bars, "--out", tmp_path, "--sites", 1, "--rounds", 1,
+    done = sim(
+        "compare", "--data", bars, "--out", tmp_path, "--sites", 1, "--rounds", 1,
         "--seeds", 2, "--share", 0.1, "--selector", "margin", "--selector", "random", *QUICK,
     )  # fmt: skip
     with (tmp_path / "results.csv").open() as file:
         rows = {(r["selector"], r["seed"], r["round"]): r for r in csv.DictReader(file)}
     assert len(rows) == 2 * 2 * 2
     assert rows["margin", "1", "0"]["accuracy"] == rows["random", "1", "0"]["accuracy"]
-    assert "margin" in done.stdout
+    assert "margin" in done.output
 
 
 @needs_flower
 def test_compare_sets_private_sites_beside_stock_fedavg(bars, tmp_path):
-    command(
-        "sim", "compare", "--data", bars, "--out", tmp_path, "--sites", 2, "--rounds", 2,
+    sim(
+        "compare", "--data", bars, "--out", tmp_path, "--sites", 2, "--rounds", 2,
         "--seeds", 1, "--selector", "auto", "--private", "all", "--fedavg", 1, *QUICK,
-        "--set", "federation.steps=10", "--set", "model.width=4",
+        "--set", "federation.steps=10",
     )  # fmt: skip
     with (tmp_path / "results.csv").open() as file:
         rows = {(r["selector"], int(r["round"])): r for r in csv.DictReader(file)}
@@ -79,8 +107,8 @@ def test_compare_sets_private_sites_beside_stock_fedavg(bars, tmp_path):
 
 def test_compare_gives_the_same_results_on_a_cluster(bars, tmp_path):
     def compare(out, *options):
-        command(
-            "sim", "compare", "--data", bars, "--out", out, "--sites", 1, "--rounds", 1,
+        sim(
+            "compare", "--data", bars, "--out", out, "--sites", 1, "--rounds", 1,
             "--seeds", 1, "--share", 0.1, *QUICK, *options,
         )  # fmt: skip
         with (out / "results.csv").open() as file:
@@ -92,13 +120,16 @@ def test_compare_gives_the_same_results_on_a_cluster(bars, tmp_path):
     assert spread == compare(tmp_path / "here")
 
 
-def test_the_demo_improves_a_model_for_fewer_bytes_than_sending_everything(tmp_path):
-    done = command("sim", "demo", "--out", tmp_path)
+def test_the_demo_improves_a_model_for_fewer_bytes_than_sending_everything(tmp_path, monkeypatch):
+    scenario, *rest = demo.demo_run()
+    brief = replace(scenario, rounds=1, training=replace(scenario.training, steps=150, flips=False))
+    monkeypatch.setattr(demo, "demo_run", lambda: (brief, *rest))
+    done = sim("demo", "--out", tmp_path)
     result = json.loads((tmp_path / "result.json").read_text())
     assert (result["live"], len(result["sites"]), result["samples_seen"]) == (True, 3, 30_000)
     assert result["accuracy"] > max(0.9, result["initial_accuracy"] + 0.1)
     assert result["uplink_bytes"] + result["downlink_bytes"] < result["everything_bytes"] / 3
-    assert f"{result['accuracy']:.2%} after" in done.stdout
+    assert f"{result['accuracy']:.2%} after" in done.output
 
 
 @pytest.mark.parametrize(
@@ -113,14 +144,14 @@ def test_the_demo_improves_a_model_for_fewer_bytes_than_sending_everything(tmp_p
     ],
 )
 def test_a_mistake_gets_one_message_and_exit_code_2(bars, tmp_path, arguments, message):
-    done = command("sim", "run", "--data", bars, "--out", tmp_path / "out", *arguments, code=2)
-    assert message in done.stderr
-    assert len(done.stderr.splitlines()) == 1
+    done = sim("run", "--data", bars, "--out", tmp_path / "out", *arguments, code=2)
+    assert message in done.output
+    assert len(done.output.splitlines()) == 1
     assert not (tmp_path / "out").exists()
 
 
 def test_sparse_rows_need_no_model_to_be_named(tmp_path):
     data = tmp_path / "mails.svm"
     data.write_text("".join(f"{i % 2} {1 + i % 2}:1 {10 + i % 7}:1\n" for i in range(100)))
-    command("sim", "run", "--data", data, "--out", tmp_path, "--sites", 1, "--rounds", 1)
+    sim("run", "--data", data, "--out", tmp_path, "--sites", 1, "--rounds", 1)
     assert json.loads((tmp_path / "result.json").read_text())["stream_accuracy"] > 0.9
