@@ -7,6 +7,7 @@ import queue
 import shutil
 import signal
 import subprocess
+import sys
 import threading
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -17,11 +18,12 @@ from click.testing import CliRunner
 
 from siftline_central import project
 from siftline_central.brokers.embedded import free_port
-from siftline_central.brokers.settings import BrokerSettings
+from siftline_central.brokers.settings import BrokerSettings, settled
 from siftline_central.cli import main
 from siftline_central.config import ProjectSettings
 from siftline_central.service import serve
 from siftline_central.status import read_status
+from siftline_central.web.access import project_token
 from siftline_common.config import load_settings, render_settings
 from siftline_common.database import own_folder
 from siftline_common.errors import InputError
@@ -124,22 +126,22 @@ def test_sites_join_and_are_revoked_while_the_others_stay_connected(served, capl
         with Agent.open("a", "invites/a.invite") as a:
             send_one(a, "a")
             handshakes = a.status()["uplink_by_kind"]["connection"]
-            central("invite", "late", "--out", "late.invite")
-            with Agent.open("late", "late.invite") as late:
+            central("invite", "late", "--out", "invites")
+            with Agent.open("late", "invites/late.invite") as late:
                 send_one(late, "late")
                 central("revoke", "late")
                 wait_until(lambda: not late.status()["connected"])
                 late.predict([1.0, 0.0], label="right")
-            assert "Not authorized" in Client("late.invite").first.reason
+            assert "Not authorized" in Client("invites/late.invite").first.reason
             send_one(a, "a")
             assert a.status()["uplink_by_kind"]["connection"] == handshakes
         central("invite", "late", "--out", "again.invite")
         with Agent.open("late", "again.invite"):
             wait_until(lambda: stored("late") == 2)  # its spool outlives its key
     assert not listens(served)
-    secrets = [*Path("central/broker").iterdir(), *Path("invites").iterdir(), Path("late.invite")]
+    secrets = [*Path("central/broker").iterdir(), *Path("invites").iterdir(), Path("again.invite")]
     assert {path.stat().st_mode & 0o777 for path in secrets} == {0o600}
-    assert Invite.read(Path("late.invite")).endpoint.broker.password not in caplog.text
+    assert Invite.read(Path("invites/a.invite")).endpoint.broker.password not in caplog.text
 
 
 def test_a_sites_login_reaches_nothing_of_another_site(served):
@@ -175,7 +177,7 @@ def test_mosquitto_comes_back_is_not_root_and_ends_with_a_killed_coordinator(ser
         children = psutil.Process(process.pid).children(recursive=True)
         return next((child for child in children if child.name() == "mosquitto"), None)
 
-    with running("central", "run", "central") as process:
+    with running("central", "run", "central", "--http", "off") as process:
         with Agent.open("a", "invites/a.invite") as a:
             a.wait_for_model(timeout=60)
         first = broker()
@@ -188,10 +190,12 @@ def test_mosquitto_comes_back_is_not_root_and_ends_with_a_killed_coordinator(ser
 
 def test_new_keys_shut_out_every_old_invite_and_a_backup_keeps_the_old_ones(served):
     with coordinator():
-        central("backup", "--out", "saved")
-        assert "exists" in central("backup", "--out", "saved", code=2)
+        central("backup", "--out", "backups/monday")
+        assert "exists" in central("backup", "--out", "backups/monday", code=2)
         assert "in use" in central("rekey", "--yes", code=2)
+    token = project_token(Path("central"))
     assert "again: 2" in central("rekey", "--yes")
+    assert project_token(Path("central")) != token
     central("invite", "a", "--out", "new.invite")
     with coordinator():
         wait_until(lambda: listens(served))
@@ -199,7 +203,7 @@ def test_new_keys_shut_out_every_old_invite_and_a_backup_keeps_the_old_ones(serv
         with Agent.open("a", "new.invite") as a:
             send_one(a, "a")
     shutil.rmtree("central")
-    Path("saved").rename("central")
+    Path("backups/monday").rename("central")
     with coordinator(), Agent.open("b", "invites/b.invite") as b:
         send_one(b, "b")
     assert Path("central/coordinator.db").stat().st_mode & 0o077 == 0
@@ -246,10 +250,28 @@ def test_an_existing_broker_works_under_the_printed_acl(with_broker, start_mosqu
         send_one(gate, "gate")
 
 
-def test_a_password_is_asked_for_and_is_not_an_argument(with_broker):
+def test_a_password_is_asked_for_and_is_not_an_argument(with_broker, monkeypatch):
     with_broker(url="mqtts://hub:secret@127.0.0.1")
     central("invite", "gate", "--username", "gate", "--out", "invite", input="s:3/cret\n")
     assert Invite.read(Path("invite")).endpoint.broker.password == "s:3/cret"
+    monkeypatch.setenv("SIFTLINE_BROKER_PASSWORD", "s:3/#")
+    assert settled(BrokerSettings(url="mqtts://hub@127.0.0.1")).address.password == "s:3/#"
+
+
+@pytest.mark.parametrize("password", ["1234#secret", "1234?secret", "12/secret", "se#cret"])
+def test_a_password_that_breaks_its_url_is_not_taken_for_a_port(password):
+    with pytest.raises(InputError, match="%23") as refusal:
+        BrokerSettings(url=f"mqtts://hub:{password}@hub.example")
+    assert "12" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("package", ["edge", "central", "sim"])
+def test_importing_a_package_turns_telemetry_off_before_a_library_can_read_it(package):
+    code = f"import os, sys, siftline_{package}; print(*os.environ, *sys.modules)"
+    bare = {name: value for name, value in os.environ.items() if "TELEMETRY" not in name}
+    said = subprocess.check_output([sys.executable, "-c", code], env=bare, text=True).split()
+    assert {"ORT_DISABLE_TELEMETRY", "HF_HUB_DISABLE_TELEMETRY"} < {*said}
+    assert "onnxruntime" not in said
 
 
 @pytest.mark.parametrize(

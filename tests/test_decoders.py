@@ -16,9 +16,10 @@ from siftline_central.status import read_status
 from siftline_common.bulk_integers import Bulk, pack_bulk, unpack_bulk
 from siftline_common.entropy import pack_integers, unpack_integers
 from siftline_common.errors import ProtocolError
+from siftline_common.protocol.framing import Topics
 from siftline_common.protocol.messages import Piece, State, tag_of
-from siftline_common.protocol.parcels import Update, encode_parcel
-from siftline_common.protocol.sealing import sign, site_channel
+from siftline_common.protocol.parcels import Update, decode_parcel, encode_parcel
+from siftline_common.protocol.sealing import coordinator_channel, sign, site_channel
 from siftline_common.release.patch import apply_package
 from siftline_common.samples import codec
 from siftline_common.transport import Received
@@ -105,6 +106,20 @@ def test_integers_come_back_as_they_went_and_damage_never_changes_their_count():
         with suppress(ProtocolError, msgspec.ValidationError):
             other = msgspec.convert(variant(bulk, rng), Bulk)
             assert len(unpack_bulk(other, len(values))) == len(values)
+
+
+def test_a_spare_field_that_is_nested_without_end_is_refused():
+    deep, keys = msgspec.Raw(b"\x91" * 45_000 + b"\0"), (Topics("sl", "p"), "a", bytes(32))
+    site, coordinator = site_channel(*keys), coordinator_channel(*keys)
+    patch = msgspec.msgpack.encode([2, [], b"", b"", deep])
+    for decode, content in [
+        (coordinator.open, site.seal([2, b"", [0], deep])),
+        (site.open, coordinator.seal([6, deep])),
+        (decode_parcel, msgspec.msgpack.encode([1, [], deep])),
+        (lambda data: apply_package(b"", data), len(patch).to_bytes(4, "little") + patch),
+    ]:
+        with pytest.raises(ProtocolError, match="recursion"):
+            decode(content)
 
 
 def test_a_patch_gives_bytes_or_is_refused(rig):

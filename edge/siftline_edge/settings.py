@@ -1,7 +1,11 @@
 """What a site decides for itself, in agent.toml."""
 
+import logging
 import math
+import os
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -12,7 +16,9 @@ from siftline_common.errors import InputError
 from siftline_common.site_settings import UNLIMITED
 from siftline_common.units import parse_duration, parse_size
 
+log = logging.getLogger(__name__)
 FILE = "agent.toml"
+_SECRET = re.compile(r"http_token|://\S*[@?=]")  # cameras take passwords in a query too
 Several = str | tuple[str, ...]
 
 
@@ -82,4 +88,22 @@ class AgentSettings(msgspec.Struct, frozen=True):
 
 def read_settings(folder: Path, overrides: Mapping[str, Any]) -> AgentSettings:
     file = folder / FILE
-    return load_settings(AgentSettings, file if file.exists() else None, overrides.items())
+    settings = load_settings(AgentSettings, file if file.exists() else None, overrides.items())
+    if file.exists() and _SECRET.search(file.read_text("utf-8")):
+        _keep_private(file)
+    for key, value in overrides.items():
+        if _SECRET.search(f"{key} {value}"):
+            log.warning("other users can read a command line, so put %s in %s", key, file)
+    return settings
+
+
+def _keep_private(file: Path) -> None:
+    """Not if it is root's in a service's folder, as the service could then no longer read it."""
+    status, folder = file.stat(), file.parent.stat()
+    if not status.st_mode & 0o077:
+        return
+    if status.st_uid == folder.st_uid == os.geteuid():
+        with suppress(OSError):  # it may be mounted read-only
+            file.chmod(0o600)
+    if file.stat().st_mode & 0o004 and folder.st_mode & 0o001:
+        log.warning("%s holds a secret, and every user can read it; give it mode 0600", file)

@@ -1,5 +1,7 @@
 """The `[broker]` settings. There are three kinds: embedded, served by us, and somebody else's."""
 
+import dataclasses
+import os
 import re
 import shutil
 from pathlib import Path
@@ -14,6 +16,7 @@ from siftline_common.errors import InputError
 from siftline_common.protocol.framing import Broker
 from siftline_common.units import parse_duration
 
+PASSWORD = "SIFTLINE_BROKER_PASSWORD"  # a variable, as other users can read a command line
 _FILES = ("ca", "certificate", "key")
 
 
@@ -114,6 +117,9 @@ def settled(broker: BrokerSettings) -> BrokerSettings:
         find_mosquitto()
     elif broker.url:
         existing_broker(broker)
+        address = broker.address
+        if address.username and not address.password and (password := os.environ.get(PASSWORD)):
+            return replace(broker, url=dataclasses.replace(address, password=password).url)
     elif not broker.port:
         return replace(broker, port=free_port())
     return broker

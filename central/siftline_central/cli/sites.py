@@ -15,7 +15,6 @@ from siftline_common import console
 from siftline_common.errors import InputError
 
 commands = click.Group()
-_PASSWORD = "SIFTLINE_BROKER_PASSWORD"
 _DEFAULT = "default"
 
 
@@ -27,7 +26,7 @@ _DEFAULT = "default"
     required=True,
     type=console.PATH,
     metavar="FILE",
-    help="The file to write; for several sites, a folder.",
+    help="The file to write, or a folder, as several sites need.",
 )
 @click.option(
     "--list",
@@ -46,7 +45,8 @@ _DEFAULT = "default"
     "--username",
     default="",
     metavar="NAME",
-    help=f"Its login at a broker that exists. The password is asked for, or read from {_PASSWORD}.",
+    help="Its login at a broker that exists. The password is asked for, or read from "
+    "SIFTLINE_BROKER_PASSWORD.",
 )
 @click.option("--certificate", default="", metavar="FILE", help="Its client certificate, in PEM.")
 @click.option("--key", default="", metavar="FILE", help="That certificate's private key.")
@@ -73,6 +73,7 @@ def invite(
     """Write the invite with which each SITE joins. It holds the site's secret key."""
     from siftline_central import invites
     from siftline_central.brokers.access import Credentials
+    from siftline_central.brokers.settings import PASSWORD
     from siftline_common.protocol.invite import Invite
 
     if bool(sites) == bool(listed):
@@ -81,12 +82,12 @@ def invite(
     if several and (username or certificate or key or client_id):
         raise InputError("several sites get their logins from the columns of --list CSV")
     password = username and (
-        os.environ.get(_PASSWORD) or click.prompt("Password", hide_input=True, err=True)
+        os.environ.get(PASSWORD) or click.prompt("Password", hide_input=True, err=True)
     )
     given = Credentials(broker, username, password, certificate, key, client_id)
     wanted = invites.read_site_list(listed) if listed else dict.fromkeys(sites, given)
     wanted = {n: dataclasses.replace(c, broker=c.broker or broker) for n, c in wanted.items()}
-    paths = {name: out / _file_name(name) if several else out for name in wanted}
+    paths = {name: out / _file_name(name) if several or out.is_dir() else out for name in wanted}
     if several:
         out.mkdir(mode=0o700, exist_ok=True)
     for path in paths.values():
@@ -95,7 +96,7 @@ def invite(
         each.write(paths[each.site])
     if several:
         click.echo(f"Wrote {len(paths):,} invite{'s' * (len(paths) > 1)} to {out}")
-    shown = "SITE.invite" if several else shlex.quote(str(out))
+    shown = "SITE.invite" if several else shlex.quote(str(paths[sites[0]]))
     click.echo(f"At the site: siftline-edge run STATE_DIR --invite {shown}")
 
 

@@ -25,7 +25,10 @@ def backup(folder: Path, out: Path) -> None:
 @folder_argument
 @click.confirmation_option(prompt="Every site will be shut out until it has a new invite. Go on?")
 def rekey(folder: Path) -> None:
-    """Replace the project's signing key and certificates, and revoke every site."""
+    """Replace the project's signing key, certificates and token, and revoke every site."""
+    from siftline_central.project import read_settings
     from siftline_central.upkeep import replace_keys
 
     click.echo(f"The keys are new. Sites to invite again: {replace_keys(folder):,}")
+    if read_settings(folder).broker.url:
+        click.echo("Change the coordinator's login at the broker too, and in siftline.toml.")

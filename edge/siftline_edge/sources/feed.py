@@ -103,6 +103,16 @@ class Feed(Reporter):
         self.count("labels", sum(known))
         return known
 
+    def label_from(self, place: str, pairs: Sequence[tuple[object, object]]) -> None:
+        """For a file or a message, whose writer gets no reply and learns of it from `status`."""
+        known = self.label_batch(pairs)
+        if not all(known):
+            self.reject(
+                f"{place}: {known.count(False):,} of {len(known):,} labels found no sample, such "
+                f"as that for {pairs[known.index(False)][0]!r}; ids are as in the predictions, and "
+                "last as long as the label window"
+            )
+
     def flush(self) -> None:
         """A source that can wait calls this after each batch, and so never overflows the queue."""
         with suppress(SiftlineError):  # the disk has failed, which the agent reports itself

@@ -7,10 +7,13 @@ drops out for a while looks just like files that were deleted.
 import hashlib
 import os
 import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from siftline_common.database import open_database
+from siftline_common.database import DamagedError, is_damage, open_database, remove_database
+from siftline_common.errors import SiftlineError
 from siftline_edge.sources.counts import FOLDER
 
 GONE_FILES = 200_000
@@ -102,6 +105,19 @@ class Ledger:
     def close(self) -> None:
         self.save()
         self._database.close()
+
+
+@contextmanager
+def open_ledger(path: Path) -> Iterator[Ledger]:
+    """One that turns out damaged is removed, so that its source's next start succeeds."""
+    try:
+        with closing(Ledger(path)) as ledger:
+            yield ledger
+    except (DamagedError, sqlite3.DatabaseError) as error:
+        if not is_damage(error):
+            raise
+        remove_database(path)
+        raise SiftlineError(f"{path} was damaged, so everything is answered once more") from None
 
 
 def _entry(row: tuple[bytes, int, int, int, int, int]) -> Entry:

@@ -4,6 +4,7 @@ import logging
 import queue
 import secrets
 import socket
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -61,7 +62,9 @@ class _Client:
         client.username_pw_set(broker.username, broker.password)
         client.reconnect_delay_set(1, 15)
         client.on_connect = self._on_connect
-        client.on_connect_fail = lambda *_: self._lost("cannot be reached; see --local-broker")
+        client.on_connect_fail = lambda *_: self._lost(  # paho calls it while it handles the error
+            f"cannot be reached ({sys.exception()}); see --local-broker"
+        )
         client.on_disconnect = lambda *_: self._lost("closed the connection")
         client.on_socket_open = lambda _c, _u, opened: opened.setsockopt(  # type: ignore[attr-defined]
             socket.IPPROTO_TCP, socket.TCP_NODELAY, 1
@@ -121,17 +124,17 @@ class Topic:
                 with suppress(queue.Empty):
                     topic, payload = waiting.get()
                     try:
-                        self._take(payload, feed)
+                        self._take(topic, payload, feed)
                     except SiftlineError as error:
                         feed.reject(f"{topic}: {error}")
             feed.count("dropped", waiting.messages)
 
-    def _take(self, payload: bytes, feed: Feed) -> None:
+    def _take(self, topic: str, payload: bytes, feed: Feed) -> None:
         layout, id_column = feed.layout, self._id_column
         if not is_json(payload):
             samples = messages.samples_in(payload, layout, id_column)
         elif messages.is_labels(value := messages.read_json(payload, layout), layout, id_column):
-            feed.label_batch(messages.labels_in_json(value, layout, id_column)[0])
+            feed.label_from(topic, messages.labels_in_json(value, layout, id_column)[0])
             return
         else:
             samples = messages.samples_in_json(value, layout, id_column)

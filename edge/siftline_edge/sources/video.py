@@ -20,7 +20,14 @@ from siftline_common.samples.images import MAX_PIXELS, prepare_image
 from siftline_common.schema import Array, Clips, Images, plural
 from siftline_common.transport import backoff_s
 from siftline_edge.sources.feed import Feed, UnsuitableError, id_for
-from siftline_edge.sources.ledger import UNFINISHED, Entry, Ledger, ledger_path, stamp_of
+from siftline_edge.sources.ledger import (
+    UNFINISHED,
+    Entry,
+    Ledger,
+    ledger_path,
+    open_ledger,
+    stamp_of,
+)
 
 log = logging.getLogger(__name__)
 _SCHEMES = ("rtsp", "rtsps", "rtmp", "rtmps", "http", "https", "srt", "udp", "tcp", "rtp")
@@ -38,14 +45,11 @@ class Video:
     def __init__(self, place: str, fps: float | None, state: Path) -> None:
         self._place = place
         self._fps = fps
-        scheme, is_url, rest = place.partition("://")
-        self._path = None if is_url else Path(place)
+        self._path = None if "://" in place else Path(place)
         if self._path is None:
-            host = re.match(r"[\w.:\[\]-]*", rest.rpartition("@")[2])
-            self.shown = f"{scheme}://{host[0] if host else ''}"
-            if scheme.lower() not in _SCHEMES or self.shown.endswith("/"):
-                kinds = ", ".join(_SCHEMES)
-                raise InputError(f"video {self.shown}: give a file, or a URL that starts {kinds}")
+            self.shown = _shown_url(place)
+        elif "@" in place and not self._path.exists():
+            raise InputError("video: there is no such file; a camera's URL starts such as rtsp://")
         else:
             self.shown = place
             self._place = str(self._path.resolve())  # or FFmpeg takes "12:30.mp4" for a protocol
@@ -66,7 +70,7 @@ class Video:
             try:
                 container = self._open()
                 if container.duration or (self._path and self._path.is_file()):
-                    with container, closing(Ledger(self._ledger)) as ledger:
+                    with container, open_ledger(self._ledger) as ledger:
                         self._play(container, _Sampler(layout, self._fps), ledger, feed)
                     return
                 fps = self._fps or (_LIVE_IMAGES_FPS if isinstance(layout, Images) else None)
@@ -120,6 +124,28 @@ class Video:
                     due = time.monotonic() + _BATCH_S
         answer(number, last=True)
         log.info("%s has ended, after %d frames", self.shown, number)
+
+
+def _shown_url(url: str) -> str:
+    """The scheme, host and port, as FFmpeg finds them.
+
+    >>> _shown_url("rtsp://me:p@ss@cam:554/1"), _shown_url("http://cam:80/?password=p@ss")
+    ('rtsp://cam:554', 'http://cam')
+    """
+    found = re.fullmatch(
+        r"(\w+)://(?:[^/?#]*@)?([\w.-]+|\[[\w:.%]+\]|(?=:))(:\d+)?([/?#].*)?", url, re.DOTALL
+    )
+    if found is None:
+        raise InputError(
+            "video: write a URL as rtsp://USER:PASSWORD@HOST:PORT/PATH, "
+            "with / ? # and % in the login as %2F, %3F, %23 and %25"
+        )
+    scheme, host, port, rest = found.groups("")
+    # Before a later "@", what looks like a port may be the start of a password.
+    shown = f"{scheme}://{host}{'' if '@' in rest else port}"
+    if scheme.lower() not in _SCHEMES:
+        raise InputError(f"video {shown}: give a file, or a URL that starts {', '.join(_SCHEMES)}")
+    return shown
 
 
 class _Sampler:

@@ -14,6 +14,7 @@ from paho.mqtt import client as paho
 
 from siftline_central.brokers.embedded import free_port
 from siftline_edge.cli import main
+from siftline_edge.settings import read_settings
 from siftline_edge.sources.counts import Counts, Reporter
 from siftline_edge.sources.predictions import PredictionsFile
 from tests.edge.sources.conftest import picture
@@ -56,9 +57,25 @@ def test_predictions_wait_for_a_broker_that_is_away(site, start_mosquitto):
     broker = f"mqtt://me:hunter2@127.0.0.1:{port}"
     with site.run(watch="cam", predictions_topic="answers", local_broker=broker):
         site.answers(1)
-        assert "hunter2" not in site.wait(name, "problem", lambda problem: "reached" in problem)
+        assert "hunter2" not in site.wait(name, "problem", lambda problem: "refused" in problem)
         start_mosquitto(port, "allow_anonymous true")
         assert site.wait(name, "answered") == 1
+
+
+@pytest.mark.parametrize(
+    ("line", "mode"),
+    [
+        ('video = "rtsp://me:hunter2@cam/1"', 0o600),
+        ('http_token = "hunter2"', 0o600),
+        ('video = "rtsp://cam/1"', 0o644),
+    ],
+)
+def test_a_settings_file_with_a_secret_is_made_private(tmp_path, caplog, line, mode):
+    (file := tmp_path / "agent.toml").write_text(line)
+    file.chmod(0o644)
+    read_settings(tmp_path, {"local_broker": "mqtt://me:hunter2@plc"})
+    assert file.stat().st_mode & 0o777 == mode
+    assert ("put local_broker in" in caplog.text, "hunter2" in caplog.text) == (True, False)
 
 
 def test_the_predictions_file_is_bounded_and_follows_a_rotation(tmp_path):

@@ -110,8 +110,16 @@ def test_a_slow_site_skips_to_the_present(site, monkeypatch, kind):
 
 @pytest.mark.parametrize(
     ("place", "cause"),
-    [("no.mp4", "No such file"), ("invite", "Invalid data"), ("ftp://a:pw@b/c", "ftp://b: give")],
+    [
+        ("no.mp4", "No such file"),
+        ("invite", "Invalid data"),
+        ("ftp://me:hunter2@b/c", "ftp://b: give"),
+        ("ftp://b/?password=a@hunter2", "ftp://b: give"),
+        ("ftp://me:hunter2/x@b/c", "%2F"),
+        ("me:hunter2@camera/stream", "starts such as rtsp://"),
+    ],
 )
 def test_what_is_no_video_is_refused_at_once(site, place, cause):
-    with pytest.raises(InputError, match=cause), site.run(video=place):
+    with pytest.raises(InputError, match=cause) as refusal, site.run(video=place):
         pass
+    assert "hunter2" not in str(refusal.value)
