@@ -14,7 +14,7 @@ from typing import Literal
 
 import msgspec
 
-from siftline_common.database import FolderInUseError, own_folder
+from siftline_common.database import DamagedError, DiskError, FolderInUseError, own_folder
 from siftline_common.errors import ReleaseError
 from siftline_common.protocol.invite import Invite
 from siftline_common.release.manifest import digest_of, known_input
@@ -24,11 +24,13 @@ from siftline_edge.probe import Contact, Probe
 from siftline_edge.settings import AgentSettings, read_settings
 from siftline_edge.shelf import Shelf
 from siftline_edge.sources.counts import read_counts
-from siftline_edge.state import FILE, SiteState, load_state, open_site
+from siftline_edge.spares import Spares
+from siftline_edge.state import FILE, NotEnrolledError, SiteState, load_state, open_site
 
 _LEAST_FREE_BYTES = 20_000_000
 _CLOCK_SLACK_S = 3600
 _SET_CLOCK = "Set the date, and turn on NTP (timedatectl set-ntp true)."
+_MEND_DISK = "Check that the state folder is writable and its disk sound and not full."
 _NEW_INVITE = "Get a new invite from `siftline-central invite`, and start once with --invite FILE."
 # By words in the cause of a failed connection: the check that fails, and what to do.
 _CAUSES = (
@@ -60,9 +62,11 @@ def examine(folder: Path, invite: Path | None, timeout_s: float) -> list[Finding
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     settings = read_settings(folder, {})
     clock = _within(timeout_s, "clock", lambda: [_clock(folder)])  # before anything is written
-    if invited and not (folder / FILE).exists():
-        open_site(folder, invited).close()
-    state = _state(folder)
+    try:
+        state = _enrolled(folder, invited)
+    except (DamagedError, DiskError) as error:
+        advice = _MEND_DISK if isinstance(error, DiskError) else "Start the agent, which mends it."
+        return [*clock, Finding("disk", "failed", str(error), advice)]
     link = _within(2 * timeout_s + 3, "broker", lambda: _link(folder, invited, settings, timeout_s))
     findings = {finding.check: finding for finding in [*link, *clock, *link]}
     rest = [
@@ -80,8 +84,7 @@ def _within(timeout_s: float, check: str, work: Callable[[], list[Finding]]) -> 
         try:
             outcome.set_result(work())
         except Exception as error:  # whatever it is, it is what the doctor was called for
-            advice = "Check that the state folder is writable and its disk sound and not full."
-            outcome.set_result([Finding(check, "failed", str(error), advice)])
+            outcome.set_result([Finding(check, "failed", str(error), _MEND_DISK)])
 
     threading.Thread(target=run, daemon=True).start()
     try:
@@ -89,6 +92,18 @@ def _within(timeout_s: float, check: str, work: Callable[[], list[Finding]]) -> 
     except TimeoutError:
         advice = "Check the disk and the load on this machine, or raise --timeout."
         return [Finding(check, "failed", f"the check did not end in {timeout_s:g} s", advice)]
+
+
+def _enrolled(folder: Path, invite: Invite | None) -> SiteState:
+    try:
+        return _state(folder)
+    except NotEnrolledError:
+        if Spares(folder).state():  # enrolling it afresh would lose what the agent can restore
+            raise DamagedError(f"{folder / FILE} is gone") from None
+        if invite is None:
+            raise
+    open_site(folder, invite).close()
+    return _state(folder)
 
 
 def _state(folder: Path) -> SiteState:
@@ -162,7 +177,8 @@ def _coordinator(contact: Contact, site: str) -> Finding:
         return Finding("coordinator", "failed", contact.bad_answer, _NEW_INVITE)
     advice = (
         f"Start `siftline-central run`, and check that its `status` lists {site!r}: "
-        "a site that is revoked, or of another project, gets no answer."
+        "a site that is revoked, or of another project, gets no answer. "
+        "A broker of your own must allow what `siftline-central acl` prints."
     )
     return Finding("coordinator", "failed", "it does not answer", advice)
 
@@ -212,7 +228,7 @@ def _model(folder: Path, state: SiteState) -> Finding:
             raise ReleaseError("the stored model is damaged")
         model = Model(onnx or b"")
     except ReleaseError as error:
-        return Finding("model", "failed", str(error), "Restart the agent, which fetches it again.")
+        return Finding("model", "failed", str(error), "Restart the agent, which replaces it.")
     sample, began = known_input(model.schema.layout), time.perf_counter()
     model.run(sample)
     took_ms = 1000 * (time.perf_counter() - began)

@@ -139,7 +139,9 @@ def _as_file(content: bytes, suffix: str) -> Iterator[Path]:
         try:
             yield Path(file.name)
         except InputError as error:
-            raise InputError(str(error).removeprefix(f"{file.name}: ")) from None
+            cause = str(error).removeprefix(f"{file.name}: ")
+            # A site cannot choose the columns, so that part of the advice is not for it.
+            raise InputError(re.sub(r", or [\w ]+ --ignore .*", "", cause)) from None
 
 
 def _may_have(content: bytes, suffix: str, name: str) -> bool:

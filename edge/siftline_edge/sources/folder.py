@@ -7,10 +7,10 @@ Times are this machine's monotonic ones, because a file server's clock may be an
 
 import json
 import logging
+import math
 import os
 import time
 import zlib
-from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,7 +23,15 @@ from siftline_common.units import format_size, parse_duration
 from siftline_edge.settings import AgentSettings
 from siftline_edge.sources import contents
 from siftline_edge.sources.feed import Feed, id_for
-from siftline_edge.sources.ledger import UNFINISHED, Entry, Ledger, Stamp, ledger_path, stamp_of
+from siftline_edge.sources.ledger import (
+    UNFINISHED,
+    Entry,
+    Ledger,
+    Stamp,
+    ledger_path,
+    open_ledger,
+    stamp_of,
+)
 from siftline_edge.sources.scanner import Scanner
 
 log = logging.getLogger(__name__)
@@ -47,7 +55,7 @@ class WatchedFolder:
     settings: AgentSettings
 
     def run(self, feed: Feed) -> None:
-        with closing(Ledger(self.ledger)) as ledger:
+        with open_ledger(self.ledger) as ledger:
             watch = _Watch(self, ledger, feed)
             log.info("watching %s", self.root)
             while True:
@@ -80,7 +88,8 @@ class _Waiting:
     restless_since: float
     tried: bool = False  # with this stamp
     rest_until: float = 0.0
-    failed: bool = False  # to open
+    unreadable_since: float = math.inf
+    failed: bool = False  # and counted as rejected, though it is still tried
 
 
 class _Watch:
@@ -165,12 +174,20 @@ class _Watch:
             if whole:
                 self._take(name, whole, file.stamp if whole == content else UNFINISHED, earlier)
             if not content or whole != content:
+                file.unreadable_since, file.failed = math.inf, False
                 return
         except InputError as error:
-            file.tried = True
+            file.tried, now = True, time.monotonic()
+            file.unreadable_since = min(file.unreadable_since, now)
+            # A log with a bad line may never stand still.
+            overdue = (
+                self._suffix(name) in _LINES and now > file.unreadable_since + self._patience_s
+            )
+            if (last_try or overdue) and not file.failed:
+                self._feed.reject(f"{name}: {error}")
+                file.failed = True
             if not last_try:
                 return
-            self._feed.reject(f"{name}: {error}")
             self._ledger.put(name, earlier._replace(stamp=file.stamp))
         del self._waiting[name]
         self._scanner.follow(name, file.stamp)
@@ -197,7 +214,7 @@ class _Watch:
         if name.startswith(LABELS_FOLDER):
             pairs = contents.read_labels(content, suffix, self._layout, id_column)
             self._answer_batch()
-            self._feed.label_batch(pairs[done:])
+            self._feed.label_from(name, pairs[done:])
             self._ledger.put(name, entry._replace(samples=len(pairs)))
             return
         samples = contents.read_samples(content, suffix, self._layout, id_column)

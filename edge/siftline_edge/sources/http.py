@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import logging
 import os
+import re
 import secrets
 import socket
 import threading
@@ -17,7 +18,7 @@ import python_multipart  # noqa: F401 (Starlette would miss it only at the first
 import uvicorn
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
-from starlette.datastructures import UploadFile
+from starlette.datastructures import QueryParams, UploadFile
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -42,6 +43,7 @@ _LARGE_AT_ONCE = 8
 _CONNECTIONS = 512
 _UPLOAD_S = 60
 _QUICK_S = 0.002
+_FORM = re.compile(rb"(?:id|label)=.*")  # by content, as curl calls any body a form
 
 
 class HttpServer:
@@ -222,7 +224,10 @@ async def _parts(request: Request) -> _Upload:
     ids: list[Any] = query.getlist("id")
     labels: list[Any] = query.getlist("label")
     if not request.headers.get("content-type", "").startswith("multipart/form-data"):
-        return _Upload([await request.body()], ids, labels)
+        if not _FORM.fullmatch(body := await request.body()):
+            return _Upload([body], ids, labels)
+        fields = QueryParams(body.decode(errors="replace"))
+        return _Upload([], ids + fields.getlist("id"), labels + fields.getlist("label"))
     most = messages.MAX_SAMPLES
     try:
         async with request.form(max_files=most, max_fields=2 * most) as form:

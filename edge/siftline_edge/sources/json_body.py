@@ -60,11 +60,28 @@ def parse_json(body: bytes, array_keys: tuple[str, ...] = ()) -> Any:
             return _DECODER.decode(body)
         except (msgspec.DecodeError, UnicodeDecodeError):
             # Python writes NaN, and Windows a byte-order mark. The slower parser takes both.
-            return msgspec.convert(json.loads(body), _DECODER.type)
+            return msgspec.convert(_leniently(body), _DECODER.type)
     except (msgspec.ValidationError, RecursionError):
         raise InputError(f"the JSON is nested more than {MAX_DEPTH} deep") from None
     except ValueError as error:
         raise InputError(f"the JSON is malformed: {error}") from None
+
+
+def _leniently(body: bytes) -> Any:
+    """JSON lines come out as a list."""
+    try:
+        return json.loads(body)
+    except json.JSONDecodeError as error:
+        if error.msg != "Extra data" or error.lineno == 1:
+            raise
+        lines = error.doc.split("\n")
+    values = []
+    for number, line in enumerate(lines, 1):
+        try:
+            values += [json.loads(line)] if line.strip() else []
+        except json.JSONDecodeError as error:
+            raise ValueError(f"{error.msg}: line {number} column {error.colno}") from None
+    return values
 
 
 def _numbers(text: bytes) -> Array | Any:

@@ -96,12 +96,14 @@ def is_labels(value: Any, layout: Layout, id_column: str) -> bool:
     first = value[0] if isinstance(value, list) and value else value
     if not isinstance(first, dict):
         return False
-    keys = set(first)
-    has_label = bool(keys & {"label", "labels", _label_key(layout)})
+    keys, id_column = set(map(_folded, first)), _folded(id_column)
+    has_label = bool(keys & {"label", "labels", _folded(_label_key(layout))})
     has_id = bool(keys & {"id", "ids", id_column}) or keys == {"labels"}
-    columns = {c.name for c in layout.columns} if isinstance(layout, Table) else set()
+    if not (has_label and has_id):
+        return False
+    columns = {_folded(c.name) for c in layout.columns} if isinstance(layout, Table) else set()
     entries = isinstance(layout, Sparse) and any(key.isdecimal() for key in keys)
-    return has_label and has_id and not (entries or keys & {*_ONE, *_MANY, *columns - {id_column}})
+    return not (entries or keys & {*_ONE, *_MANY, *columns - {id_column}})
 
 
 def labels_in(body: bytes, layout: Layout, id_column: str) -> tuple[Pairs, bool]:
@@ -125,8 +127,7 @@ def labels_in_json(value: Any, layout: Layout, id_column: str) -> tuple[Pairs, b
     pairs: Pairs = []
     for place, item in enumerate(_list(items, "labels")):
         if isinstance(item, dict):
-            given = item.get("label", item.get(_label_key(layout)))
-            item = [item.get("id", item.get(id_column)), given]
+            item = [_field(item, "id", id_column), _field(item, "label", _label_key(layout))]
         try:
             id_, label = item if isinstance(item, list) and len(item) == 2 else (None, None)
             if _id(id_) is None or label_text(label) is None:
@@ -157,20 +158,41 @@ def _unwrapped(item: Any, layout: Layout, id_column: str) -> tuple[object, objec
     """A sample, its label and its id. A row may carry both among its columns, as in a file."""
     label = id_ = None
     if isinstance(item, dict) and (key := _key(item, _ONE, layout)):
-        item, label, id_ = item[key], item.get("label"), item.get("id")
+        item, label, id_ = item[key], _field(item, "label"), _field(item, "id")
     if isinstance(item, dict):
         if not isinstance(layout, Table | Sparse):
             raise InputError(f'this model takes {plural(layout)}; give one as {{"sample": ...}}')
-        label_keys = [_label_key(layout), _key(item, ("label",), layout)]
-        label = next((item[k] for k in label_keys if k in item), None) if label is None else label
-        id_ = item.get(id_column) if id_ is None else id_
+        others = _beside_inputs(item, layout)
+        label = _field(others, _label_key(layout), "label") if label is None else label
+        id_ = item.get(id_column, _field(others, id_column)) if id_ is None else id_
         if isinstance(layout, Sparse):
-            item = {key: value for key, value in item.items() if key not in ("label", id_column)}
+            own = "label", _folded(id_column)
+            item = {k: v for k, v in item.items() if k not in others or _folded(k) not in own}
     elif isinstance(layout, Images):
         item = _picture(item)
     elif isinstance(layout, Clips) and isinstance(item, list):
         item = list(map(_picture, item))
     return item, label, _id(id_)
+
+
+def _beside_inputs(row: dict[str, Any], layout: Table | Sparse) -> dict[str, Any]:
+    if isinstance(layout, Sparse):
+        return {key: value for key, value in row.items() if not key.isdecimal()}
+    if len(row) <= len(layout.columns):
+        return {}
+    return {key: row[key] for key in row.keys() - {column.name for column in layout.columns}}
+
+
+def _field(item: dict[str, Any], *names: str) -> Any:
+    """The first of `names` that it has. Letter case is forgiven, as in a file's header."""
+    if names[0] in item or not item:
+        return item.get(names[0])
+    folded = {_folded(key): value for key, value in item.items()}
+    return next((folded[name] for name in map(_folded, names) if name in folded), None)
+
+
+def _folded(key: str) -> str:
+    return key.strip().casefold()
 
 
 def _picture(item: object) -> object:

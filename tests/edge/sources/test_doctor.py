@@ -94,6 +94,16 @@ def test_it_finds_a_clock_gone_back_a_full_disk_and_a_damaged_model(site, monkey
     assert set(doctor()) == {"broker", "clock", "disk", "model"}
 
 
+def test_a_damaged_or_lost_database_is_left_for_the_agent_to_mend(site):
+    with site.run():
+        pass
+    Path("site/agent.db").write_bytes(b"junk" * 1000)
+    assert "damaged" in doctor()["disk"]
+    Path("site/agent.db").unlink()
+    assert "is gone" in doctor("--invite=invite")["disk"]
+    assert not Path("site/agent.db").exists()
+
+
 def test_a_check_that_hangs_is_given_up(site, monkeypatch):
     site.invite()
     monkeypatch.setattr(shutil, "disk_usage", lambda _: threading.Event().wait(5))

@@ -155,6 +155,10 @@ def test_ids_differ_between_folders_and_odd_names_can_be_labelled(site):
         assert {"in/a.png", "out/a.png"} < {id_ for id_, _ in site.labels(5)}
         put("in/_labels/today.csv", f"id,label\nout/a.png,dark\nin/{odd[0]},light\nin/a.png,\n")
         assert site.wait("watch cam/in", "labels") == 2
+        put("in/_labels/later.csv", "id,label\nin/a.png,dark\na.png,dark\n")
+        assert "1 of 2 labels found no sample, such as that for 'a.png'" in site.wait(
+            "watch cam/in", "last_rejection"
+        )
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
@@ -168,6 +172,35 @@ def test_a_growing_table_gives_each_whole_row_once(site, encoding):
     put("log.csv", (text + "3,5;\n").encode(encoding))
     with site.run("table", watch="cam"):
         assert settled(site, "csv", "x0,x1\n1,1\n") == [*rows, ("log.csv#3", "left")]
+
+
+def test_a_bad_line_is_reported_though_its_log_never_stands_still(site, monkeypatch):
+    stamp = scanner.Scanner.stamp
+
+    def growing(self, name):
+        with Path("cam/log.csv").open("a") as log:
+            log.write("3,0\n")
+        return stamp(self, name)
+
+    put("log.csv", "x0,x1\n3,0\n3,0\n3,oops\n")
+    monkeypatch.setattr(folder, "_RESTLESS_S", 0)
+    monkeypatch.setattr(scanner.Scanner, "stamp", growing)
+    with site.run("table", watch="cam", watch_patience="50ms"):
+        cause = site.wait("watch cam", "last_rejection")
+    assert ("line 4" in cause, "--ignore" in cause) == (True, False)
+    monkeypatch.setattr(scanner.Scanner, "stamp", stamp)
+    with site.run("table", watch="cam"):
+        put("log.csv", "x0,x1\n3,0\n3,0\n-3,0\n")
+        assert site.labels(3)[2] == ("log.csv#3", "left")
+
+
+def test_a_damaged_ledger_costs_repeats_and_no_files(site):
+    put("a.png", picture("dark"))
+    with site.run(watch="cam"):
+        site.answers(1)
+    next(Path("site/inputs").glob("*.db")).write_bytes(b"junk" * 1000)
+    with site.run(watch="cam"):
+        assert site.labels(2) == [("a.png", "dark")] * 2
 
 
 def test_rows_take_their_ids_from_a_column_and_arrays_are_read(site):

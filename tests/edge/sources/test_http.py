@@ -85,7 +85,8 @@ def test_rows_come_as_json_and_csv_and_labels_in_bulk(site):
     right, left = {"x0": 3, "x1": 0}, {"x1": None, "x0": "-3", "note": "unused"}
     with serving(site, "table") as client:
         for request, expected in [
-            ({"json": right | {"id": "a"}}, "right"),
+            ({"json": right | {"ID": "a"}}, "right"),
+            ({"content": f"{json.dumps(right | {'Side': 'right'})}\n\n[3, 0]\n"}, ["right"] * 2),
             ({"json": [{"sample": left, "id": "b"}, right | {"id": 3}]}, ["left", "right"]),
             ({"json": [-3, 0]}, "left"),
             ({"json": [[-3, 0]]}, ["left"]),
@@ -96,6 +97,8 @@ def test_rows_come_as_json_and_csv_and_labels_in_bulk(site):
         for request, labelled, unknown in [
             ({"json": {"id": "a", "label": "left"}}, 1, []),
             ({"params": {"id": "3", "label": "left"}}, 1, []),
+            ({"data": {"id": "3", "label": "left"}}, 1, []),
+            ({"content": '{"ID": 3, "Label": "left"}\r\n{"id": "z", "label": 1}'}, 1, ["z"]),
             ({"json": [{"id": 3, "side": "left"}, {"id": "z", "label": 1}]}, 1, ["z"]),
             ({"json": {"labels": {"a": "left", "b": "left"}}}, 2, []),
             ({"json": {"ids": ["a"], "labels": ["left"]}}, 1, []),
@@ -109,10 +112,11 @@ def test_rows_come_as_json_and_csv_and_labels_in_bulk(site):
         assert client.post("/label", content=rb'[["\ud800", "left"]]').status_code == 400
         assert "line 2" in client.post("/label", content="id,label\n,left\n").json()["error"]
         assert "'x1'" in client.post("/predict", json={"x0": 1}).json()["error"]
+        assert "line 3" in client.post("/predict", content="[1, 2]\n\n[1,").json()["error"]
         families = text_string_to_metric_families(client.get("/metrics").text)
         values = {(s.name, *s.labels.values()): s.value for f in families for s in f.samples}
-    assert values["siftline_edge_seen_total",] == 7
-    assert values["siftline_edge_labelled_total",] == 4
+    assert values["siftline_edge_seen_total",] == 9
+    assert values["siftline_edge_labelled_total",] == 5
     assert values["siftline_edge_predictions_total", "left", "http"] == 4
 
 
