@@ -103,7 +103,7 @@ class CoordinatorCore:
 
     def step(self, events: Iterable[Event], now: float, wall: float) -> list[Action]:
         actions: list[Action] = []
-        self._removal.scrub(now, wall, working=self._studies.searching or not self._retraining.idle)
+        self._removal.scrub(now, wall, working=not self._retraining.idle)
         with self._store.transaction:
             for event in events:
                 self._handle(event, now, wall)
@@ -111,7 +111,7 @@ class CoordinatorCore:
             self._removal.poll(now, wall)
             if study := self._studies.poll(wall):
                 actions.append(study)
-            if job := self._retraining.poll(now, wall, tuning=self._studies.searching):
+            if job := self._retraining.poll(now, wall):
                 actions.append(job)
             if not self._dialer.connected and now >= self._dialer.due_at:
                 actions.append(self._dialer.dial(now))

@@ -46,6 +46,7 @@ log = logging.getLogger(__name__)
 IN_TOUCH_S = 3 * 3600
 _CALL = "call"  # the journal's name for the last one
 SITE_SETTINGS = "site settings"  # and for those in force, which siftline.toml may be ahead of
+_CREDIBLE_RELEASE = 2**30  # or one site's claim could use up the numbers that a check-in can hold
 _PUSH_AGAIN_S = (30.0, 120.0, 480.0)
 
 
@@ -77,11 +78,17 @@ class Fleet:
     @property
     def highest_release(self) -> int:
         """After a restore from backup, sites may serve a number that the store has never seen."""
-        return max(self._store.history.numbers()[:1] + [s.highest_release for s in self.sites])
+        claimed = [s.highest_release for s in self.sites if s.highest_release < _CREDIBLE_RELEASE]
+        return max(self._store.history.numbers()[:1] + claimed)
 
     @property
     def sites(self) -> list[Site]:
         return list(self._sites.values())
+
+    @property
+    def joined(self) -> list[Site]:
+        """Those that have been heard, and are not revoked."""
+        return [site for site in self._sites.values() if site.heard_at is not None]
 
     @property
     def seen(self) -> int:

@@ -14,7 +14,8 @@ from siftline_central.decisions.schedule import consult, load_policy
 from siftline_central.decisions.watch import Watch
 from siftline_central.federation.calls import Calls
 from siftline_central.fleet import Fleet
-from siftline_central.jobs import JobFailed, TrainJob, plan_job
+from siftline_central.jobs import JobFailed, TrainJob
+from siftline_central.planning import plan_retrain, remarks
 from siftline_central.store.commands import Outcome
 from siftline_central.store.database import Store
 from siftline_central.store.journal import Entry, Kind
@@ -38,7 +39,7 @@ class _Running(NamedTuple):
 
 
 class Retraining:
-    """One job runs at a time."""
+    """There is one worker. It runs one retrain at a time, and none while it is `lent`."""
 
     def __init__(
         self,
@@ -63,25 +64,30 @@ class Retraining:
         self._effort = Effort(store, settings, deciding=deciding)
         self._running: _Running | None = None
         self._asked: list[Request] = []  # these wait for the next job
-        self._tuning = False
+        self.lent = False
 
     @property
     def idle(self) -> bool:
-        return not (self._running or self._asked)
+        return not (self._running or self._asked or self.lent)
 
     def ask(self, request: Request) -> None:
         self._asked.append(request)
 
-    def poll(self, now: float, wall: float, *, tuning: bool) -> TrainJob | None:
-        """While the tuner is `tuning`, no retrain begins."""
-        self._tuning = tuning
+    def lend(self) -> TrainJob:
+        """Give the idle worker to the tuner. Returns the retrain that it is to improve on."""
+        self.lent = True
+        return self._plan()
+
+    def take_back(self) -> None:
+        self.lent = False
+
+    def poll(self, now: float, wall: float) -> TrainJob | None:
         if self._asked and self._releaser.rollout.pinned:
             mistake = f"release {self._releaser.rollout.current} is pinned; unpin it first"
             while self._asked:
                 self._asked.pop().answer(Outcome(mistake=mistake), wall)
         self._releaser.poll(now, wall, deciding=self._deciding)
-        retrain = self._decide(now, wall)
-        if retrain:
+        if retrain := self._decide(now, wall):
             self.calls.open(self._begin_job(retrain), now, wall)
         job = self.calls.poll(now)
         self._releaser.save(now)
@@ -106,7 +112,7 @@ class Retraining:
             if period and period.release == self._releaser.rollout.current:
                 choice = self._choose(period.number, wall)
         self._ask_if_young()
-        if self._asked and not (self._running or self._tuning):
+        if self._asked and not (self._running or self.lent):
             return Entry(wall, Kind.RETRAIN, current, self._asked[0].reason)
         if self._periodic_in_s(wall) <= 0 and not (self._busy() or self._lacking()):
             every = format_duration(self._settings.retraining.every_s)
@@ -152,7 +158,7 @@ class Retraining:
             return "it is pinned"
         if self._running:
             return f"release {self._running.job.number} is in training"
-        if self._tuning:
+        if self.lent:
             return "the tuner is at work"
         return f"release {rollout.candidate} is with the canary" if rollout.canary else ""
 
@@ -172,53 +178,21 @@ class Retraining:
         # A calendar that was set back must not put retraining off until it catches up.
         return every_s - abs(wall - self.last_job.began_at)
 
-    def plan(self, tuned: Tuned | None = None) -> TrainJob:
-        """The job of a retrain now: by `tuned`, or else by the recipe of the serving release."""
-        fleet, serving = self._fleet, self._store.history.release(self._releaser.rollout.current)
-        uplink_bytes = sum(site.uplink_bytes for site in fleet.sites)
-        job = plan_job(
-            self._settings,
-            fleet.highest_release + 1,
-            serving.number,
-            uplink_bytes / fleet.seen if fleet.seen else 0,
-            tuned or (serving.tuned and replace(serving.tuned, most_loss=None)),
-        )
-        sites = [site for site in fleet.sites if site.least_seen]
-        weights = self._settings.synopsis.named_weights
-        return replace(
-            job,
-            left_out=self._releaser.left_out,
-            lopsided=tuple(site.number for site in sites if site.lopsided),
-            sites=len(sites),
-            site_weights=tuple((s.number, weights[s.name]) for s in sites if s.name in weights),
-        )
+    def _plan(self, tuned: Tuned | None = None) -> TrainJob:
+        return plan_retrain(self._store, self._settings, self._fleet, self._releaser.rollout, tuned)
 
     def _begin_job(self, retrain: Entry) -> TrainJob:
         tuned = self._asked[0].tuned if self._asked else None
         asked = [each for each in self._asked if each.tuned == tuned]
         self._asked = [each for each in self._asked if each.tuned != tuned]
-        job = self.plan(tuned)
-        number, left_out = job.number, job.left_out
-        if left_out:
-            names = ", ".join(self._fleet.site(span.site).name for span in left_out)
-            reason = f"{retrain.reason}; after a harmful release, it leaves out what {names} sent"
-            retrain = replace(
-                retrain, reason=f"{reason} while finding far more mistakes than others"
-            )
-        if unknown := self._unknown_weights():
-            reason = f"{retrain.reason}; in synopsis.weights, no class or site is named {unknown}"
-            retrain = replace(retrain, reason=reason)
-        self._store.journal.note(replace(retrain, release=number))
-        self._store.history.set_training(number)
+        job = self._plan(tuned)
+        reason = "; ".join([retrain.reason, *remarks(self._store, self._fleet, job)])
+        self._store.journal.note(replace(retrain, release=job.number, reason=reason))
+        self._store.history.set_training(job.number)
         labels_taken, drifted = self._store.samples.labels_taken(), self._releaser.rollout.drifted
         self._running = _Running(job, JobRecord(retrain.at, labels_taken, drifted=drifted), asked)
         self._releaser.begin_cycle()
         return job
-
-    def _unknown_weights(self) -> str:
-        """Not an error, as a class or a site may come later."""
-        known = {*self._store.history.newest().classes, *(site.name for site in self._fleet.sites)}
-        return " or ".join(repr(n) for n in self._settings.synopsis.named_weights if n not in known)
 
     def end_job(self, result: Trained | JobFailed, wall: float) -> None:
         assert self._running is not None

@@ -35,12 +35,12 @@ class Studies:
         self._deciding = deciding
         self._study = store.studies.latest()
         self._asked: dict[int, Tune] = {}
-        self._handed_on = False  # the present stage is with a job, or with `retraining`
+        self._deploying = False  # `retraining` has been asked for the best candidate
         self._gained = False  # a trial has ended in the present job
 
     @property
     def searching(self) -> bool:
-        return self._handed_on and self._study is not None and self._study.stage is Stage.SEARCHING
+        return self._retraining.lent
 
     def ask(self, number: int, command: Tune) -> None:
         self._tuning(command.changes)
@@ -61,14 +61,13 @@ class Studies:
         study = self._study
         if study is None or study.stage is Stage.ENDED:
             study = self._begin(wall) if self._retraining.idle else None
-        if study is None:
+        if study is None or self._deploying:
             return None
-        retraining = self._handed_on and not self.searching
-        if self._store.commands.outcome(study.command) and not retraining:
+        if self._store.commands.outcome(study.command):
             running = self.searching
             self._end("it was cancelled", wall)
             return CancelJob() if running else None
-        if self._handed_on:
+        if self.searching:
             return None
         if not (self._deciding or study.command):  # only a running coordinator goes on with it
             if self._asked:
@@ -76,8 +75,8 @@ class Studies:
         elif study.stage is Stage.DEPLOYING:
             self._deploy_best(study)
         elif self._retraining.idle:
-            self._handed_on, self._gained = True, False
-            return TuneJob(study.number, self._retraining.plan(), self._tuning(study.changes))
+            self._gained = False
+            return TuneJob(study.number, self._retraining.lend(), self._tuning(study.changes))
         return None
 
     def hear(self, event: TrialEnded | Studied | JobFailed, wall: float) -> None:
@@ -87,12 +86,12 @@ class Studies:
         if isinstance(event, TrialEnded):
             self._store.studies.add_trial(study.number, event.trial)
             self._gained = True
-        elif isinstance(event, Studied):
+            return
+        self._retraining.take_back()
+        if isinstance(event, Studied):
             study.findings = event.findings
             self._conclude(study, wall)
-        elif event.crashed and self._gained:
-            self._handed_on = False
-        else:
+        elif not (event.crashed and self._gained):  # or the next poll goes on with it
             self._end(f"it failed: {event.reason}", wall, event.outcome)
 
     def _begin(self, wall: float) -> Study | None:
@@ -144,7 +143,7 @@ class Studies:
         elif not findings.improves:
             self._end("no candidate is clearly better than the present recipe", wall)
         else:
-            study.stage, self._handed_on = Stage.DEPLOYING, False
+            study.stage = Stage.DEPLOYING
             self._store.studies.save(study)
 
     def _deploy_best(self, study: Study) -> None:
@@ -156,13 +155,14 @@ class Studies:
         most_loss = self._tuning(study.changes).max_loss / 100
         tuned = tuned_by(self._settings.recipe, study, 1, most_loss)
         reason = f"study {study.number} found a better recipe"
-        self._handed_on = True
+        self._deploying = True
         self._retraining.ask(Request(answer, study.canary, tuned, reason))
 
     def _end(self, words: str, wall: float, outcome: Outcome | None = None) -> None:
         study = self._study
         assert study is not None
-        study.stage, study.outcome, self._handed_on = Stage.ENDED, words, False
+        study.stage, study.outcome, self._deploying = Stage.ENDED, words, False
+        self._retraining.take_back()
         self._store.studies.save(study)
         self._note(wall, f"study {study.number} has ended, and {words}")
         self._store.commands.finish(study.command, outcome or Outcome())

@@ -22,7 +22,7 @@ from siftline_central.fleet import IN_TOUCH_S, Fleet
 from siftline_central.store.database import Store
 from siftline_central.store.journal import Entry, Kind
 from siftline_central.store.records import Canary, Release, Standing, Trained
-from siftline_central.store.sites import Site, Span
+from siftline_central.store.sites import Site
 from siftline_common.errors import InputError
 from siftline_common.protocol.reports import Duel
 
@@ -37,7 +37,7 @@ _WARY_RELEASES = 8
 
 
 class Releaser:
-    """Call `poll` last in each step: it saves what has changed, and tells the fleet."""
+    """Call `save` last in each step: it stores what has changed, and tells the fleet."""
 
     def __init__(self, store: Store, settings: ProjectSettings, fleet: Fleet, watch: Watch) -> None:
         self._store = store
@@ -56,11 +56,6 @@ class Releaser:
         self.due_at = math.inf
         if not settings.retraining.recall:
             rollout.library = []
-
-    @property
-    def left_out(self) -> tuple[Span, ...]:
-        spans = (site.suspect_span for site in self._fleet.sites)
-        return tuple(filter(None, spans)) if self.rollout.wary_for else ()
 
     def _note_change(self) -> None:
         self.rollout.drifted = self.rollout.outlived = True
@@ -128,6 +123,7 @@ class Releaser:
         self.due_at = math.inf
         if deciding:
             self._judge_probation(wall)
+            self._replace_revoked_canary(wall)
             if self._candidate and not self.rollout.canary:
                 self._judge_worth(self._candidate, wall)
             if self._candidate and self.rollout.canary:
@@ -148,7 +144,7 @@ class Releaser:
         reason = reason_to_wait(
             gain=gate.hoped_gain(release),
             size_bytes=release.size_bytes,
-            seen_each=(self._fleet.seen - rollout.seen) / max(1, len(self._fleet.sites)),
+            seen_each=(self._fleet.seen - rollout.seen) / max(1, len(self._fleet.joined)),
             age_s=abs(wall - rollout.since),
             min_gain_per_kb=settings.retraining.min_gain,
             downlink_bytes_per_s=settings.site.downlink_bytes_per_s,
@@ -166,7 +162,7 @@ class Releaser:
         """
         sites = [
             site
-            for site in self._fleet.sites
+            for site in self._fleet.joined
             if site.release == self.rollout.current and site.latest
             if abs(wall - (site.heard_at or 0)) < IN_TOUCH_S
         ]
@@ -179,6 +175,13 @@ class Releaser:
         self._asked_at = self._running_at = None
         self._mark(release, Standing.CANARY, f"{site.name} tries it in shadow")
         self._note(wall, Kind.CANARY, release, release.reason)
+
+    def _replace_revoked_canary(self, wall: float) -> None:
+        release, canary = self._candidate, self.rollout.canary
+        if release and canary and self._fleet.site(canary.site).revoked:
+            untried = Duel(self.rollout.current, release.number)
+            release.evidence = replace(release.evidence, canary=untried)
+            self._try_out(release, wall, canary=True)
 
     def _judge_canary(self, release: Release, site: Site, wall: float) -> None:
         if site.refused_release == release.number:
@@ -194,7 +197,7 @@ class Releaser:
         leaning = found is not None and found.gain + release.allowance < -_LEANING * found.error
         began = self._asked_at if self._running_at is None else self._running_at
         # Wrong labels from one site may do only a little harm, which takes many labels to show.
-        tainted = not self.left_out and any(each.suspect for each in self._fleet.sites)
+        tainted = not self.rollout.wary_for and any(each.suspect for each in self._fleet.sites)
         patience = _PATIENCE if leaning or tainted or self._running_at is None else 1
         left_s = patience * self._settings.gate.canary_s - abs(wall - began)
         enough = tried.labelled >= patience * _CANARY_LABELS or (
@@ -241,7 +244,7 @@ class Releaser:
     def _objection(self, release: Release, clear: float) -> str:
         if self._fleet.release.blank:  # it is right by chance, and so always on the first class
             return ""
-        sites = self._fleet.sites
+        sites = self._fleet.joined
         return gate.objection(release, field_error(sites), {s.number: s.name for s in sites}, clear)
 
     def _reject(self, release: Release, reason: str, wall: float) -> None:
