@@ -135,3 +135,11 @@ def test_a_weight_for_no_class_or_site_is_named_in_the_decision_log(rig):
     project.retrain()
     retrain, *_ = project.store.journal.entries(last=-1, keeps=False).values()
     assert retrain.reason.endswith("no class or site is named 'lfet'")
+
+
+def test_a_catalogue_stays_short_once_retention_has_taken_the_early_samples(tmp_path):
+    store = stored(tmp_path)
+    store.samples.remove(np.arange(1, 16_001))
+    listed = list_samples(store.samples, 400, np.random.default_rng(0))
+    assert len(listed.positions) == pytest.approx(400, rel=0.15)
+    assert listed.stands_for.sum() == pytest.approx(4000, rel=0.15)

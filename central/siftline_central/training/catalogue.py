@@ -41,6 +41,8 @@ def list_samples(samples: SampleStore, most: int, rng: np.random.Generator) -> C
     if count > most:
         width = last * most // count // 2
         latest = last - width
+        if last > 2 * count:  # labelled samples are few among the positions, and may lie together
+            latest = max(latest, _before_latest(samples, most // 2))
         length = math.ceil(width / np.clip(_SEEKS // len(labels), *_RUNS))
         cells = math.ceil(latest / length)
         starts = length * rng.choice(cells, math.ceil(width / length), replace=False)
@@ -60,3 +62,11 @@ def list_samples(samples: SampleStore, most: int, rng: np.random.Generator) -> C
     table = np.concatenate(columns, axis=1)
     positions, codes, weights, blind = table[:, table[0].argsort(kind="stable")]
     return Catalogue(positions.astype(np.int64), codes.astype(np.int64), weights, blind > 0, labels)
+
+
+def _before_latest(samples: SampleStore, wanted: int) -> int:
+    """A position with about `wanted` labelled samples above it, or more."""
+    share = 2 * wanted / samples.labelled_count()
+    counts = samples.label_counts().items()
+    latest = [samples.latest_with_label(label, math.ceil(share * n)) for label, n in counts]
+    return int(np.sort(np.concatenate(latest))[-wanted]) - 1
