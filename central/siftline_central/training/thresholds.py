@@ -21,7 +21,11 @@ def find_offsets(
     rng: np.random.Generator,
     unseen: tuple[int, ...] = (),
 ) -> tuple[float, ...]:
-    """`model` has none yet. The `unseen` classes are rare in the store, but not in the traffic."""
+    """`model` has none yet.
+
+    The `unseen` classes are rare in the store, but not in the traffic. They are not lifted, and
+    nor is a class without samples, which could only take the answers of the others.
+    """
     taught = material.taught.take(evenly(material.taught.targets, _TAUGHT_SAMPLES, rng))
     parts = [(_logits(model, part), part.targets) for part in (material.measured, taught)]
     offsets = np.zeros(len(material.classes))
@@ -31,7 +35,8 @@ def find_offsets(
         offsets[target] = -_threshold(measured, known, metric.false_alarms) - 0.001
     else:
         shares = _traffic_shares(material)
-        shares[list(unseen)] = shares.max()
+        untaught = np.bincount(taught.targets, minlength=len(shares)) == 0
+        shares[[*unseen, *np.flatnonzero(untaught)]] = shares.max()
         offsets = _balancing(parts, shares)
     return tuple(offsets.round(3).tolist())
 
