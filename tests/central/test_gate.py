@@ -62,6 +62,7 @@ def test_a_lost_class_is_rejected_though_the_whole_is_better():
 def test_harm_at_one_site_is_rejected_though_the_whole_is_even():
     north, south = duel([200, 0, 15], [200]), duel([40, 8], [40, 7])
     assert "at south" in objection(fresh=north + south, by_site={1: north, 2: south})
+    assert not objection(fresh=north + south, by_site={1: north, 3: south})  # it is revoked
 
 
 def test_a_small_loss_that_the_whole_hides_shows_in_the_disputed_class():

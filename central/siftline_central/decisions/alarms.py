@@ -88,7 +88,7 @@ class Alarms:
     def attend(self, now: float, wall: float) -> None:
         """Mark the sites whose alarm is recent, so that the fleet's budget follows them."""
         attention_s, moved = parse_duration(self._settings.attention), False
-        for site in self._fleet.sites:
+        for site in self._fleet.joined:
             drifting = site.alarm_at is not None and abs(wall - site.alarm_at) < attention_s
             if drifting != site.drifting:
                 site.drifting, moved = drifting, True

@@ -78,7 +78,10 @@ def hoped_gain(release: Release) -> float:
 def objection(
     release: Release, field_error: float, site_names: Mapping[int, str], clear: float = CLEAR
 ) -> str:
-    """Why `release` must not serve, or nothing. `field_error` is the serving one's, at sites."""
+    """Why `release` must not serve, or nothing. `field_error` is the serving one's, at sites.
+
+    Only the sites in `site_names` may object for themselves.
+    """
     return next(_objections(release, field_error, site_names, clear), "")
 
 
@@ -131,12 +134,11 @@ def _objections(
         yield harm
     # Many sites give many chances of a fluke.
     surely = NormalDist().inv_cdf(1 - NormalDist().cdf(-clear) / max(1, len(evidence.by_site)))
+    spare = leeway + release.allowance
     for site, outcomes in evidence.by_site.items():
-        found = compare(release, outcomes)
-        if found and -found.gain - leeway - release.allowance > max(
-            surely * found.error, _SITE_HARM
-        ):
-            yield f"its {title} is clearly worse at {site_names.get(site, site)}: {found}"
+        found = compare(release, outcomes) if site in site_names else None
+        if found and -found.gain - spare > max(surely * found.error, _SITE_HARM):
+            yield f"its {title} is clearly worse at {site_names[site]}: {found}"
     taught = evidence.taught.table(len(release.classes))
     lost = taught[:, ONLY_SERVING] - taught[:, ONLY_RIVAL]
     for k in np.flatnonzero(lost > np.maximum(_TAUGHT_HARM * taught.sum(axis=1), 4)):

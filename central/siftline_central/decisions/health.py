@@ -17,6 +17,7 @@ from siftline_common.protocol.reports import OTHER, Tally
 
 _RECENT_LABELS = 200
 _FEWEST_LABELS = 10
+LABELS_LAST_S = 7 * 86_400
 
 
 def note_labels(site: Site, tally: Tally, merged: Merged | None = None) -> None:
@@ -29,6 +30,11 @@ def note_labels(site: Site, tally: Tally, merged: Merged | None = None) -> None:
     kept = (1 - 1 / _RECENT_LABELS) ** labelled
     site.labelled = kept * site.labelled + labelled
     site.wrong = kept * site.wrong + wrong
+
+
+def forget_labels(site: Site) -> None:
+    """They have ceased, and would hold the median to conditions that are long past."""
+    site.labelled = site.wrong = site.apart_for = 0
 
 
 def field_error(sites: Sequence[Site]) -> float:

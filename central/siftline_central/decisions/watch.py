@@ -5,7 +5,7 @@ nearly the time between two reports has passed. Without traffic there are none.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from statistics import median_low
 
 import msgspec
@@ -20,6 +20,7 @@ from siftline_central.store.database import Store
 from siftline_central.store.files import LARGE_BYTES
 from siftline_central.store.journal import Period
 from siftline_central.store.records import Release
+from siftline_central.store.samples import INITIAL
 from siftline_central.store.sites import Site
 from siftline_common.protocol.reports import Duel, Report, Tally
 from siftline_common.release.runtime import Model, ModelLoader
@@ -46,6 +47,7 @@ class _Memory(msgspec.Struct):
     sample: int = 0
     labels_taken: int = 0
     sites: frozenset[int] = frozenset()
+    labelled_at: dict[int, float] = {}  # by site, when it last had labels
     failing: bool = False
     gauge: Gauge = msgspec.field(default_factory=Gauge)
 
@@ -109,11 +111,7 @@ class Watch:
         tallies, duels = self._gather(release, now, wall)
         if release.blank:  # its mistakes say nothing of sites, or of what a fresh release loses
             tallies = {}
-        sites, usual_error = self._fleet.sites, health.field_error(self._fleet.sites)
-        for site in sites:
-            if site.number in tallies:
-                health.examine(site, usual_error, memory.sample, samples.last_position())
-                self._fleet.touch(site)
+        self._examine_sites(tallies, wall)
         total = sum(tallies.values(), Tally(release.number))
         # A site that comes or goes shifts the fleet's mix, though nothing has drifted.
         steady = len(tallies) > 1 and self._reported == memory.sites
@@ -130,10 +128,24 @@ class Watch:
         self._store.journal.remember(_NAME, msgspec.msgpack.encode(memory))
         return period
 
+    def _examine_sites(self, reporting: Iterable[int], wall: float) -> None:
+        memory, fleet = self._memory, self._fleet
+        for number, at in list(memory.labelled_at.items()):
+            if abs(wall - at) > health.LABELS_LAST_S:
+                del memory.labelled_at[number]
+                health.forget_labels(fleet.site(number))
+                fleet.touch(fleet.site(number))
+        usual_error, last = health.field_error(fleet.joined), self._store.samples.last_position()
+        for site in map(fleet.site, reporting):
+            health.examine(site, usual_error, memory.sample, last)
+            fleet.touch(site)
+
     def _note_tally(self, site: Site, tally: Tally, now: float, wall: float) -> None:
         if self._fleet.release.blank:
             return
-        health.note_labels(site, tally, self._fleet.release.merged)
+        if tally.labelled:
+            health.note_labels(site, tally, self._fleet.release.merged)
+            self._memory.labelled_at[site.number] = wall
         if self._alarms.watch(site, tally, self._fleet.release.classes, wall):
             self.changed()
             self._alarms.attend(now, wall)
@@ -165,7 +177,7 @@ class Watch:
         numbers = [release.number, *self._store.history.rollout().rivals]
         model_bytes = len(numbers) * release.offer.packages[0].size_bytes
         most = min(most, max(_FEWEST_AUDITS, _AUDIT_MODEL_BYTES // model_bytes))
-        index = index.take(np.flatnonzero(index.measuring)[-most:])
+        index = index.take(np.flatnonzero(index.measuring & (index.sites != INITIAL))[-most:])
         if not len(index.positions):
             return {}, []
         inputs, (serving, *rivals) = samples.inputs(index.positions), self._models(numbers)
@@ -219,7 +231,7 @@ class Watch:
             each.fresh_loss * each.seen for each in recent
         )
         per_s = mistakes / (duration_s + sum(each.duration_s for each in recent))
-        downlink_kb = self._next_patch_bytes(release) / 1000 * len(self._fleet.sites)
+        downlink_kb = self._next_patch_bytes(release) / 1000 * len(self._fleet.joined)
         memory.period += 1
         period = Period(
             number=memory.period,

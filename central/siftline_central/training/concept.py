@@ -108,7 +108,7 @@ def find_change(
 
     `embeddings` is N×features and `targets` has class positions. `sites` has site numbers, with
     INITIAL for the initial samples, and `ids` has each site's ids for its samples. `fleet` is the
-    number of sites, if some may have sent nothing.
+    number of sites now, if some have sent nothing or have left.
     """
     sent = sites != INITIAL
     if np.count_nonzero(sent) < _FEWEST:
@@ -116,7 +116,7 @@ def find_change(
     # The initial samples have no order in time, and may be sorted by class.
     initial, sent = rng.permutation(np.flatnonzero(~sent)), np.flatnonzero(sent)
     order = np.concatenate([initial, sent[_order_seen(sites[sent], ids[sent])]])
-    one_site = max(fleet, len(np.unique(sites[sent]))) == 1
+    one_site = (fleet or len(np.unique(sites[sent]))) == 1
     store = _Store(project(embeddings)[order], targets[order], sites[order], one_site, rng)
     rows, trusted, starts = np.arange(len(order)), np.ones(len(order), bool), list[int]()
     # An older change may have moved other classes. It shows once this one is out of the way.
