@@ -54,15 +54,20 @@ def largest_batch(layout: Layout, fidelity: str) -> int:
     return min(most, Packed().most(layout) or most)
 
 
-def encode(inputs: Array, layout: Layout, fidelity: str = LOSSLESS) -> tuple[int, bytes]:
-    """The number of the codec that does best, and its data. A lossless one wins a tie."""
+def encode(
+    inputs: Array, layout: Layout, fidelity: str = LOSSLESS, leeway: float = 0
+) -> tuple[int, bytes]:
+    """The number of the codec that does best, and its data. A lossless one wins a tie.
+
+    Codec 0 decodes ten times as fast as any other, and wins if it is larger by only `leeway`.
+    """
     coded = [
         (number, data)
         for number, (name, codec) in enumerate(CODECS)
         if name in (LOSSLESS, fidelity) and len(inputs) <= codec.most(layout)
         if (data := codec.encode(inputs, layout)) is not None
     ]
-    return min(coded, key=lambda pair: len(pair[1]))
+    return min(coded, key=lambda pair: len(pair[1]) * (1 + leeway * bool(pair[0])))
 
 
 def decode(number: int, data: bytes, layout: Layout, count: int) -> tuple[Array, str]:
