@@ -40,7 +40,7 @@ def test_a_quantity_that_could_mean_two_things_is_refused(parse, text):
 
 
 def test_written_settings_read_back_the_same(tmp_path):
-    pairs = ["site.share=0.25", "training.flips=true", "broker.url=mqtt://hub.example:1884"]
+    pairs = ["site.share=0.25", "training.flips=true", "broker.url=mqtts://hub.example:1884"]
     settings = load_settings(ProjectSettings, None, parse_overrides(pairs))
     path = tmp_path / "siftline.toml"
     path.write_text(render_settings(settings), encoding="utf-8-sig", newline="\r\n")

@@ -12,22 +12,18 @@ from msgspec.structs import replace
 
 from siftline_common.learning.networks import Network
 from siftline_common.schema import Images, Schema
-from siftline_sim import demo, engine
+from siftline_sim import demo
 from siftline_sim.cli import main
 from tests.recipes import recipe
 from tests.relay import Relay
 from tests.rigs import needs_flower, write_bars
 from tests.tuning_rigs import local_cluster
 
+pytestmark = pytest.mark.usefixtures("few_batches")
 QUICK = (
     *("--set", "training.steps=30", "--set", "training.batch_size=32"),
     *("--set", "training.flips=false", "--set", "model.width=4"),
 )
-
-
-@pytest.fixture(autouse=True)
-def _few_batches(monkeypatch):
-    monkeypatch.setattr(engine, "_TICKS", 8)
 
 
 @pytest.fixture(scope="module")

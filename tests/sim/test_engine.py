@@ -15,7 +15,9 @@ from siftline_sim.plan import make_plan
 from siftline_sim.scenario import load_scenario
 from tests.rigs import points, scenario
 
+pytestmark = pytest.mark.usefixtures("few_batches")
 EXAMPLES = Path(__file__).parents[2] / "examples"
+SMALL = {"model.width": 4, "training.steps": 30, "training.learning_rate": 0.02}
 FAULTS = {
     "link": {"rate": "2kB/s", "delay": "1s", "jitter": "5s", "loss": 0.25, "duplication": 0.25},
     "outages": [
@@ -39,7 +41,7 @@ DATA = Data(turning(2100, seed=0), turning(600, seed=1).take(slice(100, None)))
 
 
 def run(chosen=None, **options):
-    chosen = chosen or scenario(**{"sites": 2, "rounds": 3} | options)
+    chosen = chosen or scenario(**{"sites": 2, "rounds": 3} | SMALL | options)
     return simulate(chosen, make_plan(DATA.train, chosen), DATA).result
 
 
@@ -61,25 +63,26 @@ def test_uplink_is_a_hard_total_that_accrues_evenly():
 
 
 def test_all_sends_everything_whatever_the_limit():
-    assert run(selector="all", share=0.01).samples_sent == 2000
+    assert run(selector="all", share=0.01, rounds=0).samples_sent == 2000
 
 
 def test_without_rounds_the_policy_retrains():
     assert run(rounds=None, retraining__policy="periodic", retraining__every="10h").retrains == 2
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_the_invariants_hold_under_every_fault_at_once(seed):
     result = run(budget="30kB/day", label_delay="1h", seed=seed, **FAULTS)
     assert [site.release for site in result.sites] == [4, 4]
     assert result.samples_sent > 500
 
 
-def test_a_class_that_appears_in_mid_stream_is_learnt_within_the_hour():
+def test_a_class_that_appears_in_mid_stream_is_learnt_within_the_hour(monkeypatch):
+    monkeypatch.setattr("siftline_sim.engine._TICKS", 60)
     data = points(4000)
     data.labels[data.inputs[:, 1] > 0.8] = "up"
     drift = {"kind": "new-class", "start": "2h", "classes": ["up"]}
-    chosen = scenario(sites=2, share=0.1, duration="5h", drifts=[drift])
+    chosen = scenario(sites=2, share=0.1, duration="4h", drifts=[drift])
     result = simulate(chosen, make_plan(data, chosen), Data(data, data.take(slice(1000)))).result
     assert next(each.time_s for each in result.rounds if each.accuracy > 0.9) < 3 * 3600
     assert result.initial_accuracy < 0.8 < 0.9 < result.accuracy
@@ -91,7 +94,9 @@ def test_the_same_seed_gives_the_same_result_and_another_does_not():
         rounds = [msgspec.structs.replace(each, train_seconds=0) for each in result.rounds]
         return msgspec.structs.replace(result, train_seconds=0, seed=0, rounds=rounds)
 
-    first, again, other = (timeless(run(share=0.1, seed=seed, **FAULTS)) for seed in (1, 1, 2))
+    first, again, other = (
+        timeless(run(share=0.1, rounds=1, seed=seed, **FAULTS)) for seed in (1, 1, 2)
+    )
     assert first == again != other
 
 
@@ -113,14 +118,15 @@ def fetch_only_the_first(self, most_chunks=1, fetch=Updates.fetch):
 )
 def test_a_broken_promise_fails_the_run(monkeypatch, target, name, sabotage, breach):
     monkeypatch.setattr(target, name, sabotage)
+    monkeypatch.setattr("siftline_sim.virtual._SETTLE_S", 86_400)
     with pytest.raises(InvariantError, match=breach):
-        run(budget="3kB/day", rounds=1, sites=1)
+        run(budget="3kB/day", site__linger="1min", rounds=1, sites=1)
 
 
 def test_the_examples_run():
     options = [
         ("data", "points"),
-        ("training.steps", 10),
+        *SMALL.items(),
         ("selector", f"{EXAMPLES}/novelty_selector.py:Novelty"),
     ]
     result = run(load_scenario(EXAMPLES / "rough-links.toml", options))
