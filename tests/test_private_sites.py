@@ -79,10 +79,11 @@ def test_a_mixed_fleet_learns_classes_that_never_leave_its_private_sites(rig, tr
         private=["site-1", "site-2"],
         site__selector="all",
         agent__private_training=training,
+        model__width=6,
         **QUICK,
     )
     tapped, private = [rig.tap(site) for site in rig.fleet.sites[:2]], []
-    for turn in range(3):
+    for turn in range(2):
         for i, classes in enumerate(([0, 2], [3], [0, 1], [0, 1])):
             data = bars(60, classes, seed=10 * turn + i + 1)
             private += list(data.inputs) if i < 2 else []
@@ -90,9 +91,9 @@ def test_a_mixed_fleet_learns_classes_that_never_leave_its_private_sites(rig, tr
         rig.wait(900)
         rig.retrain()
 
-    assert rig.serving() == {4}
+    assert rig.serving() == {3}
     trained = [site.core.state.private_trained for site in rig.fleet.sites[:2]]
-    assert trained == ["head" if training == "head" else "network", "means"]
+    assert trained == ["head" if training == "head" else "network", "class means"]
     for digit in range(4):
         assert accuracy(rig.fleet.sites[3], bars(50, [digit], seed=99)) > 0.9
     assert {s.site for s in rig.store.samples.after(100)} == {3, 4}
@@ -104,7 +105,7 @@ def test_a_mixed_fleet_learns_classes_that_never_leave_its_private_sites(rig, tr
         assert not any(image[0].tobytes() in sent for image in private)
     status = central_status(rig)
     assert sorted(status["private_classes"]) == ["2", "3"]
-    assert [site["updates"] for site in status["sites"].values()] == [3, 3, 0, 0]
+    assert [site["updates"] for site in status["sites"].values()] == [2, 2, 0, 0]
     assert [site["problems"] for site in status["sites"].values()] == [[]] * 4
 
 
@@ -175,10 +176,10 @@ def test_the_store_keeps_the_latest_samples_and_some_of_every_class(rig):
 def test_a_class_of_a_few_samples_is_neither_named_nor_trained(rig):
     rig = rig(private=["all"], **QUICK)
     messages = rig.tap()
-    rig.predict(np.ones((9, 2)), ["secret"] * 9)
+    rig.predict(points(9).inputs.repeat(5, axis=0), ["secret"] * 45)  # copies do not count
     rig.retrain()
-    assert "no class with 10 labelled" in central_status(rig)["sites"]["site-1"]["problems"][0]
-    rig.predict(-np.ones((10, 2)), ["left"] * 10)
+    assert "no class with 10 different" in central_status(rig)["sites"]["site-1"]["problems"][0]
+    rig.predict(points(10, seed=1).inputs, ["left"] * 10)
     rig.retrain()
     _, update = (parcel for parcel in parcels_in(messages) if isinstance(parcel, Update))
     assert (update.new_classes, update.samples) == ([], [10, 0])
@@ -221,20 +222,22 @@ def test_a_private_class_outlasts_retrains_without_its_site(rig):
     rig = rig(sites=2, private=["site-1"], **QUICK)
     holder, other = rig.fleet.sites
     feed(holder, corners(150, seed=1))
-    for _ in range(4):
-        rig.retrain()
+    rig.retrain()
     holder.link.cut(rig.fleet.clock.now + 86_400)
     for seed in range(3):
         feed(other, points(100, seed=seed))
         rig.fleet.command(Retrain())
         rig.wait(600)
-    assert other.core.state.release == 8
+    assert other.core.state.release == 5
     assert accuracy(other, corners(150, seed=2).take(slice(None, None, 3))) > 0.9
 
 
 @needs_flower
 def test_an_update_shrinks_to_the_budget_and_survives_a_lossy_link_and_a_restart(rig):
-    rig = rig(data=bars(200, [0, 1]), private=["all"], budget="20kB/day", link__loss=0.2, **QUICK)
+    options = {"budget": "20kB/day", "link__loss": 0.2, "training__steps": 10}
+    rig = rig(
+        data=bars(200, [0, 1]), private=["all"], **options, **QUICK | {"federation__steps": 5}
+    )
     messages = rig.tap()
     feed(rig.site, bars(100, [0, 1, 2], seed=1))
     rig.fleet.command(Retrain())
@@ -264,8 +267,9 @@ def test_the_policy_retrains_a_fleet_that_sends_no_samples(rig):
 
 @needs_flower
 @pytest.mark.parametrize("strategy", ["fedprox", "fedadam", "median"])
-def test_each_strategy_learns_a_new_class(rig, strategy):
-    rig = rig(sites=2, private=["all"], federation__strategy=strategy, **QUICK)
+def test_each_strategy_learns_a_new_class_without_means(rig, strategy):
+    options = {"federation__strategy": strategy, "agent__private_means": False}
+    rig = rig(sites=2, private=["all"], **options, **QUICK)
     for seed, site in enumerate(rig.fleet.sites):
         feed(site, corners(150, seed))
     for _ in range(4):

@@ -80,7 +80,8 @@ class Calls:
         """The job, once it may begin."""
         if self._hindrance:
             self._tell_operator()
-        awaited = [site for site in map(self._fleet.site, self._awaited) if site.private]
+        asked = map(self._fleet.site, self._awaited)
+        awaited = [site for site in asked if site.private and not site.revoked]
         if self._job is None or (awaited and now < self._closes_at):
             return None
         for site in awaited:

@@ -1,9 +1,11 @@
 """A private site's training job. The worker process and the simulator both run this."""
 
+import hashlib
 import importlib.util
 import sqlite3
 import time
 from collections import Counter
+from itertools import compress
 
 import numpy as np
 from msgspec.structs import replace
@@ -22,7 +24,7 @@ from siftline_edge.private.store import read_samples
 from siftline_edge.settings import AgentSettings
 from siftline_edge.shelf import Shelf
 
-HEAD, NETWORK, MEANS_ALONE = "head", "network", "means"
+HEAD, NETWORK, MEANS_ALONE = "head", "network", "class means"
 _PAGE_SAMPLES = 64
 _MEANS_FRAME_BYTES = 48
 
@@ -42,9 +44,11 @@ def _train(database: sqlite3.Connection, job: LocalJob, load: ModelLoader) -> Lo
     known, limit_s = model.schema.classes, settings.private_time_limit_s / 2
     inputs, labels = read_samples(database, model.schema.layout)
     rows, logits, embeddings = _run(model, inputs, limit_s, rng)
-    classes, targets = _classes([labels[row] for row in rows], known, settings.private_fewest)
+    firsts = _firsts(inputs, rows)
+    given = [labels[row] for row in rows]
+    classes, targets = _classes(given, firsts, known, settings.private_fewest)
     if not (usable := targets >= 0).any():
-        excuse = f"it has no class with {settings.private_fewest} labelled samples"
+        excuse = f"it has no class with {settings.private_fewest} different labelled samples"
         return LocalResult(encode_parcel(Update(call.number, model.number, excuse)))
     samples = Synopsis(inputs[rows], targets, rows).take(usable)
     logits = logits[usable]
@@ -63,7 +67,8 @@ def _train(database: sqlite3.Connection, job: LocalJob, load: ModelLoader) -> Lo
         alone = len(asked) == len(held) == 1
         room_bytes = _room_bytes(update, job) // (1 if alone else 2)
         if asked:
-            update = _with_means(update, outputs, samples.targets, asked, room_bytes, settings)
+            once = np.where(firsts[usable], samples.targets, -1)
+            update = _with_means(update, outputs, once, asked, room_bytes, settings)
         if alone:
             return LocalResult(encode_parcel(update), MEANS_ALONE)
 
@@ -119,17 +124,23 @@ def _run(
     return order[back], logits_of(probabilities[back], model.conduct.offsets), embeddings[back]
 
 
+def _firsts(inputs: Array, rows: Array) -> Array:
+    """Flags those of `rows` that repeat no earlier one. The mean of ten copies is the sample."""
+    digests = [hashlib.sha256(inputs[row].tobytes()).digest() for row in rows]
+    return np.isin(np.arange(len(rows)), np.unique(digests, return_index=True)[1])
+
+
 def _classes(
-    labels: list[str], known: tuple[str, ...], fewest: int
+    labels: list[str], firsts: Array, known: tuple[str, ...], fewest: int
 ) -> tuple[tuple[str, ...], Array]:
     """The release's classes and then the site's own, and each label's position or −1.
 
-    A class with too few samples is left out, name and all: its change would describe those few.
+    A class with too few `firsts` is left out, name and all: its change would describe those few.
     """
     labels = [str(label) for label in respelled(labels, known)]
     usual = usual_spellings(Counter(label for label in labels if label not in known))
     labels = [usual.get(label, label) for label in labels]
-    counts = Counter(labels)
+    counts = Counter(compress(labels, firsts))
     new = [name for name, count in counts.most_common() if count >= fewest and name not in known]
     classes = (*known, *new)[:MAX_CLASSES]
     enough = np.array([counts[label] >= fewest for label in labels], bool)
