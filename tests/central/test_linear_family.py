@@ -3,9 +3,10 @@
 import numpy as np
 import onnxruntime
 import pytest
-from siftline_central.sample_export import export_samples
 
 from siftline_central.config import ProjectSettings
+from siftline_central.exchange.listing import Filter
+from siftline_central.exchange.writing import export_samples
 from siftline_central.training.learners import learner_for
 from siftline_central.training.patches import make_patch
 from siftline_central.tuning import worker
@@ -133,7 +134,7 @@ def test_late_labels_find_their_rows_and_the_store_exports_them(rig, tmp_path):
     rig.site.restart()
     assert all(rig.label(*zip(ids, data.labels, strict=True)))
     rig.wait(3600)
-    assert export_samples(rig.store, tmp_path / "all.svm") == 150
+    assert export_samples(rig.store, tmp_path / "all.svm", Filter()) == 150
     exported = read_data(tmp_path / "all.svm").train.take(slice(100, None))
     assert sorted(zip(map(bytes, exported.inputs), exported.labels, strict=True)) == sorted(
         zip(map(bytes, data.inputs), data.labels, strict=True)

@@ -51,6 +51,7 @@ def test_a_file_as_tools_and_people_write_it(tmp_path, name):
         ("1 1.5:1", "line 2: the index 1.5 is not"),
         ("1 4194304:1", "from 0 to 4,194,303"),
         ("1,2 3:1", "line 2: '1,2' is several labels"),
+        ("label,words", "line 2: 'label,words' is no row"),
         pytest.param(
             "1 " + " ".join(f"{i}:1" for i in range(2**16)), "the limit is 65,535", id="long"
         ),
@@ -74,6 +75,11 @@ def test_written_lines_read_back_exactly(tmp_path):
     data = read(tmp_path, "\n".join(line_of(label, row) for label in labels))
     assert data.labels.tolist() == [label or None for label in labels]
     assert to_bytes(data.inputs) == row.tobytes() * len(labels)
+    empty = read(tmp_path, f"spam 1:1\nspam\n7\n{line_of('ham', row[-1:])}")
+    assert (empty.labels.tolist(), pairs(empty.inputs)[1:]) == (
+        ["spam", "spam", "7", "ham"],
+        [{}] * 3,
+    )
 
 
 @pytest.mark.parametrize("zero_based", [False, True])
