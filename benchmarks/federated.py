@@ -34,7 +34,7 @@ from siftline_sim.results import Round
 from siftline_sim.scenario import Scenario, load_scenario
 
 Figures = dict[str, float | None]
-LOCAL_EPOCHS, MOST_ROUNDS = (1, 2, 5), 5
+LOCAL_EPOCHS = 1, 2, 5
 SELECTION = {"rounds": 2, "uplink": "80kB"}
 PRIVATE = {"rounds": 4, "budget": "50kB/day", "site.burst": "20kB"}
 QUICK = {"initial": 300, "training.steps": 150, "training.flips": False, "federation.steps": 40}
@@ -61,6 +61,7 @@ class Bench:
     folder: Path
     cache: Path
     quick: bool
+    fedavg_rounds: int
 
     @property
     def target(self) -> float:
@@ -90,7 +91,7 @@ class Bench:
             data = read_scenario_data(scenario)
             return FedAvgRun(scenario, make_plan(data.train, scenario), data)
 
-        arms, most = {}, MOST_ROUNDS
+        arms, most = {}, self.fedavg_rounds
         for epochs in LOCAL_EPOCHS:
             key = msgspec.msgpack.encode(
                 [source, self.options(**options), self.target, epochs, most]
@@ -175,14 +176,21 @@ PARTS = {
 
 @click.command(help=__doc__)
 @benchmark_options(*PARTS)
-def main(data: Path, quick: bool, only: tuple[str, ...], out: Path) -> None:
+@click.option(
+    "--fedavg-rounds",
+    default=3,
+    show_default=True,
+    type=click.IntRange(min=1),
+    help="The most for a FedAvg arm. More can only raise a ratio that is a lower bound.",
+)
+def main(data: Path, quick: bool, only: tuple[str, ...], out: Path, fedavg_rounds: int) -> None:
     logging.disable(logging.CRITICAL)
     cache = out / ("federated-quick" if quick else "federated")
     if quick:
         cache.mkdir(parents=True, exist_ok=True)
         arrays = np.load(data / "mnist.npz")
         np.savez(cache / "mnist.npz", **{name: arrays[name][:QUICK_SAMPLES] for name in arrays})
-    bench = Bench(cache if quick else data, cache, quick)
+    bench = Bench(cache if quick else data, cache, quick, fedavg_rounds)
     figures: Figures = {"target_accuracy": 100 * bench.target}
     for part in only:
         figures |= PARTS[part](bench)

@@ -4,6 +4,9 @@ Settings are chosen on a part of the training rows, by the base learner alone. T
 the best accuracy late in the stream. The unstable ones have the highest ROP among those whose best
 accuracy is within 2.5 points of any other's. "reservoir" has the default options, and "published"
 is that without ageing. All averages have K = 64.
+
+`rop_ratio` is the default reservoir's mean ROP over all unstable cases, divided by the base
+learner's. ROP has a sign, so the ratio is negative where the reservoir beats the base's best.
 """
 
 import itertools
@@ -58,16 +61,21 @@ def choose_settings(train: Rows, rule: str) -> dict[str, dict]:
 
 def stability_figures(folder: Path, *, quick: bool) -> dict:
     print(f"{'ROP, final accuracy, µs a row':<52}", *(f"{name:<22}" for name in METHODS))
-    cells = defaultdict(list)
+    cells, by_data = defaultdict(list), defaultdict(list)
     for name, rule in itertools.product(TASKS[:2] if quick else TASKS, GRIDS):
         train, test = read_task(folder, name)
         for kind, settings in choose_settings(train, rule).items():
             seeds = range(1 if quick else 3)
             cell = np.mean([_measure(train, test, rule, settings, seed) for seed in seeds], axis=0)
             cells[kind].append(cell)
+            if kind == "unstable":
+                by_data[name.split()[0]].append(cell)
             given = " ".join(f"{key}={value:g}" for key, value in settings.items())
             _print_row(f"{name}, {rule} {given}, {kind}", cell)
     figures = {}
+    for name, cases in by_data.items():
+        _print_row(f"mean of {name}, unstable", means := np.mean(cases, axis=0))
+        figures[f"{name}_rop_ratio"] = means[1, 0] / means[0, 0]
     for kind, prefix in ("unstable", ""), ("tuned", "tuned_"):
         _print_row(f"mean, {kind}", means := np.mean(cells[kind], axis=0))
         figures[f"{prefix}rop_ratio"] = means[1, 0] / means[0, 0]
