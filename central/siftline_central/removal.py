@@ -96,8 +96,9 @@ class Removal:
     def ask(self, number: int, command: Delete) -> None:
         positions = np.array([p for p in command.positions if 0 < p < 2**63], np.int64)
         if command.site:
-            sent = self._store.samples.from_site(site_number(self._store, command.site))
-            positions = np.concatenate([positions, sent])
+            site = site_number(self._store, command.site)
+            positions = np.concatenate([positions, self._store.samples.from_site(site)])
+            self._store.updates.drop(site)
         self._ledger.thorough |= command.thorough
         self._deletions.append(_Deletion(number, np.unique(positions)))
 

@@ -155,7 +155,7 @@ def _print_sites(console: Console, status: dict[str, Any]) -> None:
     console.print("", table)
     for name, site in status["sites"].items():
         drift = [f"drift {_ago(site['alarm_at'])}: {site['alarm']}"] if site["drifting"] else []
-        updates = [f"{site['updates']:,} updates so far"] if site["private"] else []
+        updates = [f"updates so far: {site['updates']:,}"] if site["private"] else []
         for problem in [*updates, *drift, *site["problems"]]:
             console.print(f"{name}: {problem}", soft_wrap=True)
 

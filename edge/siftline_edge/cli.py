@@ -189,7 +189,7 @@ def _input_line(name: str, counts: dict[str, Any]) -> str:
 
 
 def _private_line(site: dict[str, Any]) -> str:
-    line = f"{site['private_samples']:,} labelled samples stay here; {site['updates']:,} updates"
+    line = f"{site['private_samples']:,} labelled samples stay here; updates: {site['updates']:,}"
     return f"{line}, the last of the {site['private_trained']}" if site["private_trained"] else line
 
 

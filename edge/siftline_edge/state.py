@@ -123,7 +123,7 @@ class SiteState(msgspec.Struct):
     private: bool = False
     private_fewest: int = 0  # samples that anything it sends must cover
     private_samples: int = 0
-    private_trained: str = ""  # what its last update was of: "head", "network" or "means"
+    private_trained: str = ""  # what its last update was of: "head", "network" or "class means"
     answered_call: int = 0
     connected: bool = False
     problems: dict[str, str] = {}  # by the part that has one

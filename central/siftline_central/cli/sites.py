@@ -130,6 +130,8 @@ def set_site(folder: Path, site: str, budget: str | None, selector: str | None) 
     run_command(folder, SetSite(site, *("" if v == _DEFAULT else v for v in (budget, selector))))
     now = read_status(folder)["sites"][site]
     click.echo(f"{site} is to use the budget {now['budget']} and the selector {now['selector']}.")
+    if now["private"] and selector:
+        click.echo(f"Note: {site} is private, so it sends no samples with any selector.", err=True)
 
 
 @commands.command()

@@ -31,6 +31,9 @@ class UpdateStore:
         content = msgspec.msgpack.encode(update)
         self._database.execute("REPLACE INTO updates VALUES (NULL, ?, 0, ?)", [site, content])
 
+    def drop(self, site: int) -> None:
+        self._database.execute("DELETE FROM updates WHERE site = ?", [site])
+
     def get(self, site: int, until: int) -> Held | None:
         """One that came after position `until` is for the next retrain, and counts as used."""
         query = "SELECT content, used OR position > ? FROM updates WHERE site = ?"
