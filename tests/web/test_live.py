@@ -60,7 +60,7 @@ def test_an_operator_tunes_deploys_to_a_live_site_and_rolls_back(folder, tmp_pat
         assert best.locator("h3").text_content().lower() == f"1{recipe.split(';')[0]}".lower()
         best.get_by_role("link", name="Release 2").click()
         expect(page.locator("#rollout")).to_contain_text("Release 2 serves at 1 of 1 site")
-        expect(page.locator("#release")).to_contain_text("All held-out samples")
+        expect(page.locator("#release")).to_contain_text("All the evidence")
 
         page.get_by_role("button", name="Roll back to release 1").click()
         page.get_by_role("dialog").get_by_role("button", name="Roll back").click()

@@ -78,6 +78,8 @@ class Fleet(Answer):
     """What `/health` says is wrong."""
     release: int
     """The one that sites should serve."""
+    blank: bool
+    """Whether that has learnt nothing yet."""
     metric: str
     accuracy: Estimate | None
     """On the recent labels of the sites that are in touch, unless they favour some answers."""

@@ -37,6 +37,8 @@ class ReleaseRow(Answer):
     pinned: bool
     recallable: bool
     """Whether sites keep it, to serve again if its conditions return."""
+    blank: bool
+    """Whether it has learnt nothing, as the first of a project without labels."""
     standing: Standing
     reason: str
     trained_at: str
@@ -201,6 +203,7 @@ def _kept(store: Store, number: int) -> Release:
 
 def _row(release: Release, rollout: Rollout) -> dict[str, Any]:
     return release_status(release, rollout) | {
+        "blank": release.blank,
         "model_bytes": release.offer.packages[0].size_bytes,
         "score": held_out_score(release),
         "verdict": judged(release, held_out(release)) if release.base else None,

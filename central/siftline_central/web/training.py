@@ -65,6 +65,8 @@ class Training(Answer):
     """Whether a study holds the worker, so that a retrain would wait."""
     release: int
     """The one in training, or else the last that was trained."""
+    blank: bool
+    """Whether nothing has been trained yet."""
     curve: list[CurvePoint]
     """Of that release."""
     serving: int
@@ -108,6 +110,7 @@ def read_training(store: Snapshot) -> Training:
             "running": number is not None,
             "tuning": study is not None and study.stage is Stage.SEARCHING,
             "release": number or releases[-1].number,
+            "blank": number is None and releases[-1].blank,
             "curve": curve_of(_progress(store, number) if number else releases[-1].curve),
             "serving": rollout.current,
             "pinned": rollout.pinned,

@@ -43,7 +43,7 @@ export async function draw(element, traces, layout, whenEmpty) {
     margin: {l: 8, r: 8, t: 8, b: 8},
     font: {family: "system-ui, sans-serif", size: 12, color: "#5b6876"},
     hoverlabel: {bgcolor: "#1c2530", bordercolor: "#1c2530", font: {color: "#fff"}, align: "left"},
-    legend: {orientation: "h", x: 0, y: 1, yanchor: "bottom"},
+    legend: {orientation: "h", x: 0, y: 1.04, yanchor: "bottom", bgcolor: "#ffffff00"},
     hovermode: "closest",
     dragmode: false,
     uirevision: true,
@@ -96,5 +96,5 @@ export function drawConfusion(element, {classes, confusion}) {
   };
   const some = shown.length < classes.length ? ` (the ${shown.length} most confused of ${classes.length})` : "";
   return draw(element, [trace], {xaxis: axis(`Answer${some}`, names), yaxis: axis("True class", {...names, autorange: "reversed"})},
-    "It was measured on no held-out or audit samples.");
+    "It needs labelled audit samples, or held-out ones.");
 }

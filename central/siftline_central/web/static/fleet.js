@@ -7,7 +7,7 @@ import {badge, facts, interval, meter, table, tile, toneOf, uncertain} from "./p
 const STATES = ["problem", "drifting", "silent", "updating", "ok", "invited", "revoked"];
 const alphabetic = new Intl.Collator("en", {numeric: true}).compare;
 const view = {state: null, by: "Site", descending: false, opened: null};
-const PACE_MS = 60_000;
+const PACE_MS = 60_000, MOST_NEWS = 4;
 let fleet, sent = []; // by the open site, at each refresh of the last minute
 
 // A heading, its classes, the cell, and what it sorts by.
@@ -41,12 +41,13 @@ function showTiles() {
   const drifting = among((site) => site.drifting), troubled = among((site) => site.problems.length);
   render($("tiles"),
     tile("Sites in touch", `${count(among((site) => !["invited", "silent"].includes(site.state)))} of ${count(sites.length)}`,
-      `${count(drifting)} drifting, ${count(troubled)} with a problem`),
+      [drifting && `${count(drifting)} drifting`, troubled && `${count(troubled)} with a problem`].filter(Boolean).join(", ")),
     tile("Release", fleet.release, `at ${count(among((site) => site.release === fleet.release))} of ${plural(sites.length, "site")}`),
     tile("Recent accuracy", percent(fleet.accuracy?.value),
-      fleet.accuracy ? `${interval(fleet.accuracy)}, on ${plural(fleet.accuracy.labels, "label")}` : "no labels from sites yet"),
+      fleet.accuracy ? `${interval(fleet.accuracy)}; ${plural(fleet.accuracy.labels, "label")}` : "no labelled traffic yet"),
+    tile("Samples seen", count(total("seen")), `${count(total("waiting"))} in spools`),
     tile("Samples stored", count(fleet.samples), `${count(fleet.labelled_samples)} labelled`),
-    tile("Uplink", size(total("uplink_bytes")), `for ${count(total("seen"))} seen; ${size(total("downlink_bytes"))} down`));
+    tile("Uplink", size(total("uplink_bytes")), `${size(total("downlink_bytes"))} of downlink`));
 }
 
 function showSites() {
@@ -75,6 +76,18 @@ function showSites() {
     !sites.length && h("p.empty", "No site matches."));
 }
 
+/** A badge does not say what is wrong. */
+function showNews() {
+  const sites = fleet.sites.filter((site) => site.state !== "revoked");
+  const drifting = sites.filter((site) => site.drifting && site.alarm).sort((a, b) => Date.parse(b.alarm_at) - Date.parse(a.alarm_at));
+  const news = [
+    ...sites.flatMap((site) => site.problems.map((problem) => ["bad", site.name, problem])),
+    ...drifting.map((site) => ["warn", site.name, site.alarm]),
+  ];
+  render($("news"), news.slice(0, MOST_NEWS).map(([tone, name, text]) => h("li", h(`strong.${tone}`, name), `: ${text}`)),
+    news.length > MOST_NEWS && h("li.note", `and ${count(news.length - MOST_NEWS)} more; open a site for its own`));
+}
+
 const openedSite = () => fleet.sites.find((site) => site.name === view.opened);
 
 function openSite(name) {
@@ -97,7 +110,8 @@ function openSite(name) {
 /** The day's share moves slowly, and this shows a new budget at work. */
 function pace(site) {
   const now = performance.now();
-  sent = [...sent.filter(([at]) => now - at < PACE_MS), [now, site.uplink_bytes]];
+  const since = ([at, , budget]) => now - at < PACE_MS && budget === site.budget && site.settings_applied;
+  sent = [...sent.filter(since), [now, site.uplink_bytes, site.budget]];
   const seconds = (now - sent[0][0]) / 1000;
   if (seconds < 5) return h("span.note", "measuring…");
   return [`${size((site.uplink_bytes - sent[0][1]) * 86400 / seconds)}/day `, h("span.note", `over the last ${Math.round(seconds)} s`)];
@@ -132,8 +146,11 @@ const refresh = live(async () => {
   ]);
   $("problem").hidden = !fleet.problem;
   $("problem").textContent = `${sentence(fleet.problem ?? "")}.`;
+  $("blank").hidden = !fleet.blank;
+  $("export").hidden = !fleet.samples;
   showTiles();
   showSites();
+  showNews();
   drawPredictions($("predictions"), predictions);
   if (own && name === view.opened) {
     showSite(openedSite());

@@ -67,7 +67,7 @@ function show() {
   const offer = view === "doubted" ? `Keep ${plural(open, "label")}` : `Accept ${plural(open, "guess", "guesses")}`;
   $("accept").textContent = open ? offer : "Next samples";
   $("accept").hidden = view !== "queue" && view !== "doubted";
-  $("accept").disabled = turning || settling > 0;
+  $("accept").disabled = turning || settling > 0 || !state.samples.length;
   for (const id of ["skip", "delete", "look"]) $(id).disabled = !chosen().length;
   $("skip").hidden = view !== "queue";
   $("undo").disabled = !undoable.length && !waiting;

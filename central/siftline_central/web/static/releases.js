@@ -37,7 +37,7 @@ function showRollout({rollout, now}) {
   const kind = ({release}) => (release === rollout.release ? "new" : release ? "old" : "none");
   const name = (release) => (release ? `release ${release}` : "no release yet");
   render($("rollout"),
-    h("div.heading", h("h2", `Release ${rollout.release} serves at ${count(reached)} of ${plural(rollout.sites, "site")}`),
+    h("div.heading", h("h2", `Release ${rollout.release} serves`, rollout.sites > 0 && ` at ${count(reached)} of ${plural(rollout.sites, "site")}`),
       h("p.note", {title: moment(rollout.since)}, `Chosen ${ago(rollout.since, now)}`)),
     rollout.sites ? [
       h("div.shares", rollout.serving.map((each) => h(`span.${kind(each)}`, {title: name(each.release), style: {flexGrow: each.sites}}))),
@@ -64,7 +64,7 @@ function showHistory({releases, now}, chosen) {
 function evidenceOf({release, evidence, metric}) {
   if (!evidence) return h("p.note", "The first release had nothing to be compared with.");
   const names = [[`Release ${release}`, "number"], [`Release ${evidence.against}`, "number"]];
-  const verdicts = [["All held-out samples", evidence.overall], ["At the canary", evidence.canary]].filter(([, verdict]) => verdict)
+  const verdicts = [["All the evidence", evidence.overall], ["Of that, at the canary", evidence.canary]].filter(([, verdict]) => verdict)
     .map(([name, verdict]) => [h("strong", name), verdict])
     .concat(evidence.sites.toSorted((a, b) => gain(a) - gain(b)).map((site) => [site.name, site]));
   const total = (each) => each.both_right + each.both_wrong + each.only_this_right + each.only_serving_right;
@@ -92,7 +92,7 @@ function showRelease(release, rollout) {
       number < rollout.release && h("button.small.danger", {onclick: () => rollBack(rollout, number), disabled}, "Roll back to this"))),
     facts([
       release.reason && ["Why", release.reason],
-      ["Trained", `${moment(release.trained_at)}, on ${plural(release.training_samples, "sample")} of ` +
+      ["Trained", release.blank ? "Not at all: it gives every class the same chance" : `${moment(release.trained_at)}, on ${plural(release.training_samples, "sample")} of ` +
         `${plural(release.classes.length, "class", "classes")}, in ${duration(release.train_seconds)}`],
       release.outdated_samples && ["Left out", `${plural(release.outdated_samples, "sample")} from before a change of concept`],
       release.tuned && ["Tuned recipe", sentence(release.tuned)],

@@ -14,12 +14,14 @@ function showProgress(training) {
   const waits = busy.size && training.tuning ? "; the retrain waits for the tuner" : "";
   render($("now"),
     h("div.heading",
-      h("h2", training.running ? `Release ${training.release} is in training` : `The last training: release ${training.release}`),
+      h("h2", training.running ? `Release ${training.release} is in training` : training.blank ? "Nothing has been trained yet" : `The last training: release ${training.release}`),
       h("p.note", training.running ? doing : [reached && `${reached}; `, `${plural(training.new_labels, "new label")}`, waits])),
     training.running && meter(last?.done, "wide"),
+    training.blank && h("p.note", "Training begins with the first labels, from sites or from the ", h("a", {href: "/labelling"}, "Labelling"), " page."),
     training.pinned && h("p.callout", `Release ${training.serving} is pinned, so nothing is retrained. `, h("a", {href: "/releases"}, "Unpin it")),
     training.failure && !training.running && h("p.callout.bad", `The last retrain failed: ${training.failure}`));
   $("retrain").disabled = busy.size > 0 || training.pinned;
+  $("curves").hidden = training.blank;
 
   const line = (id, key, color, format, yaxis) => draw($(id), [{
     mode: "lines+markers", line: {color, width: 2}, marker: {size: 5},
@@ -80,7 +82,7 @@ const refresh = live(async () => {
   showProgress(training);
   showBytes(training);
   showDecisions(decisions, training.now);
-  $("confusion-note").textContent = `Release ${serving.release}, on ${plural(serving.score?.labels ?? 0, "held-out sample")}`;
+  $("confusion-note").textContent = serving.score ? `Release ${serving.release}, on ${plural(serving.score.labels, "held-out sample")}` : "";
   drawConfusion($("confusion"), serving);
 }, 1000);
 const {busy, give} = commander(refresh);

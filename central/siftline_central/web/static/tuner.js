@@ -94,7 +94,7 @@ function showTop(study) {
     const deploying = [...busy].some((name) => name.startsWith("deploy")), made = candidate.deployed;
     const [network, course] = candidate.recipe.split("; ");
     return h("article.panel.candidate", {"data-key": k},
-      h("h3", h("span.rank", k + 1), sentence(network)), h("p.note", sentence(course)),
+      h("h3", h("span.rank", k + 1), sentence(network)), h("p.note", sentence(course), candidate.recipe === before?.recipe && [" ", badge("as before")]),
       facts([
         [metricName(study), percent(candidate.accuracy)], ["Loss", candidate.loss.toFixed(3)],
         ["Training time", duration(candidate.seconds)], ["Score", candidate.score.toFixed(4)],
