@@ -3,6 +3,7 @@
 A page's time is that of its HTML and of every API call that it makes to show its data, one after
 another, from a real `siftline-central run`. `slowest_page_s` is the longest of all those loads,
 with the coordinator at rest or retraining. If Chromium is installed, it also opens each page.
+No site sends meanwhile.
 """
 
 import json
@@ -31,11 +32,19 @@ from siftline_common.errors import SiftlineError
 from siftline_common.samples.readers import read_data
 
 SITES, SAMPLES = 200, 1_000_000
+_SHEET = "?thumbnails=true&count=50"
 CALLS = {
     "/": ["/fleet", "/predictions"],
     "/training": ["/training", "/decisions?last=100&keeps=false", f"/releases/{KEPT_RELEASES}"],
     "/tuner": ["/tuner"],
     "/releases": ["/releases", f"/releases/{KEPT_RELEASES}"],
+    "/labelling": ["/labelling", f"/labelling/queue{_SHEET}&labeller=benchmark"],
+}
+# The Labelling page's other views, which a click brings.
+VIEWS = {
+    "labelled": f"/labelling/labelled{_SHEET}",
+    "one class of one site": f"/labelling/labelled{_SHEET}&label=3&site=line-7",
+    "probably wrong": f"/labelling/doubted{_SHEET}",
 }
 _START_S = 120
 
@@ -63,9 +72,9 @@ def report(folder: Path, rounds: int, parts: tuple[str, ...]) -> None:
         if "server" in parts:
             columns["While training"] = _load_pages(client, _retraining(client, rounds))
     table = Table("Page", *columns, title="Seconds: the median, and the longest", box=None)
-    for page in CALLS:
-        times = (each[page] for each in columns.values())
-        table.add_row(page, *(f"{statistics.median(t):.3f}  {max(t):.3f}" for t in times))
+    for page in dict.fromkeys(page for times in columns.values() for page in times):
+        times = (each.get(page) for each in columns.values())
+        table.add_row(page, *(t and f"{statistics.median(t):.3f}  {max(t):.3f}" for t in times))
     Console().print(table)
     keys = {"At rest": "idle_s", "While training": "training_s", "In Chromium": "browser_s"}
     longest = {f"slowest_{keys[name]}": max(map(max, t.values())) for name, t in columns.items()}
@@ -99,11 +108,13 @@ def _coordinator(folder: Path) -> Iterator[tuple[httpx.Client, str]]:
 
 
 def _load_pages(client: httpx.Client, going_on: Callable[[int], bool]) -> Times:
-    times: Times = {page: [] for page in CALLS}
+    loads = {page: [page, *(API + call for call in calls)] for page, calls in CALLS.items()}
+    loads |= {f"  {view}": [API + call] for view, call in VIEWS.items()}
+    times: Times = {page: [] for page in loads}
     while going_on(len(times["/"])):
-        for page, calls in CALLS.items():
+        for page, paths in loads.items():
             began = time.perf_counter()
-            for path in [page, *(API + call for call in calls)]:
+            for path in paths:
                 client.get(path).raise_for_status()
             times[page].append(time.perf_counter() - began)
         time.sleep(0.5)
@@ -135,6 +146,7 @@ def _open_pages(chromium: str, link: str, rounds: int) -> Times:
             "new MutationObserver(() => { window.readyAt ??= performance.now(); })"
             ".observe(document, {subtree: true, attributeFilter: ['data-ready']})"
         )
+        context.add_init_script("sessionStorage.labeller = 'benchmark'")
         tab, asked = context.new_page(), set()
         tab.goto(link)
         tab.wait_for_selector(".chart svg")

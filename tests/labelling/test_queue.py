@@ -60,6 +60,20 @@ def test_an_audit_sample_stays_until_it_is_answered_and_a_skip_is_counted(store)
     )
 
 
+def test_a_draw_that_nobody_has_worked_on_keeps_up_with_the_traffic(store):
+    first = send(store, points(30, seed=3).inputs, audit=0)
+    catch_up(store)
+    later = send(store, points(500, seed=4).inputs, audit=0)
+    catch_up(store, wall=299)
+    assert store.edits.marked(Mark.DRAWN, 100) == first
+    catch_up(store, wall=300)
+    easy, *hard = store.edits.marked(Mark.DRAWN, 100)
+    assert len({easy, *hard} & {*later}) == 30
+    edit(store, (easy, LABEL, "left"), wall=400)
+    catch_up(store, wall=10**6)
+    assert store.edits.marked(Mark.DRAWN, 29) == hard
+
+
 def test_two_people_get_different_samples_while_there_are_enough(store):
     send(store, points(50, seed=5).inputs)
     send(store, points(20, seed=6).inputs, audit=0)

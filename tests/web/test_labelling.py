@@ -1,3 +1,4 @@
+import base64
 import io
 from contextlib import closing
 
@@ -106,6 +107,9 @@ def test_large_samples_are_shown_small_without_losing_their_ends_or_spikes():
     clip = np.arange(40, dtype=np.uint8)[:, None, None, None] * np.ones((40, 32, 16, 1), np.uint8)
     strip = np.asarray(Image.open(io.BytesIO(views.still(Clips(clip.shape), clip, 8))))
     assert (strip.shape, strip[0, 0], strip[0, -1]) == ((8, 6 * 5 - 1), 0, 39)
+    kind, _, content = views.thumbnail(Clips(clip.shape), clip).partition(",")
+    small = Image.open(io.BytesIO(base64.b64decode(content)))
+    assert (kind, small.size) == ("data:image/png;base64", (6 * 17 - 1, 32))
     assert Image.open(io.BytesIO(views.animation(clip))).n_frames == 40
 
     sequence = np.zeros((10_000, 3), np.float32)

@@ -1,6 +1,7 @@
 """The commands that run the coordinator, and lead to its dashboard."""
 
 import logging
+import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -35,7 +36,7 @@ def run(folder: Path, http: str | None, hosts: tuple[str, ...], no_token: bool) 
     stop = console.stop_on_signal()
     from siftline_central.project import read_settings
     from siftline_central.service import serve
-    from siftline_central.web.keeper import ADDRESS_FILE, Dashboard
+    from siftline_central.web.keeper import ADDRESS_FILE, Dashboard, sign_in_link
     from siftline_common.database import own_folder
     from siftline_common.web_guard import is_loopback, parse_address
 
@@ -51,6 +52,8 @@ def run(folder: Path, http: str | None, hosts: tuple[str, ...], no_token: bool) 
         with closing(web):
             how = f"`siftline-central dashboard {folder}` prints a link that signs you in"
             log.info("the dashboard is at %s; %s", web.url, "it has no token" if no_token else how)
+            if sys.stdout.isatty() and not no_token:  # so the token gets into no log
+                click.echo(f"Sign in: {sign_in_link(folder)}")
             if address and not is_loopback(address[0]):
                 log.warning("it is plain HTTP; on a network that you do not trust, add a TLS proxy")
             serve(folder, settings, stop.is_set, pulse=web.pulse)

@@ -3,6 +3,7 @@
 Sites draw audit samples blindly, each with a known chance. The centre draws uniformly among the
 latest of those, so their weights keep their proportions. One that is drawn stays in the queue until
 someone labels, skips or deletes it. So the hard ones cannot drop out unnoticed: each is counted.
+Only a draw that nobody has worked on is made afresh, so that it keeps up with the traffic.
 """
 
 import random
@@ -17,6 +18,7 @@ SHARE = 0.2  # of a page of the queue
 DRAWN = 30  # at a time; more would grow stale before they are labelled
 WANTED = 100  # with these, the gate sees a loss of about 6 points where releases differ on a tenth
 _DRAWN_AMONG = 500
+_FRESH_S = 300.0
 _RECENT_S = 7 * 86_400.0
 _SENT = f"samples INDEXED BY samples_audit WHERE audit_level IS NOT NULL AND site != {INITIAL}"
 _EXAMINED = 5000
@@ -33,6 +35,9 @@ class Sight:
 
 
 def draw(store: Store, rng: random.Random, wall: float) -> None:
+    if stale := store.edits.drawn_in_vain(until=wall - _FRESH_S):
+        with store.transaction:
+            store.edits.undraw(stale)
     if (room := DRAWN - len(store.edits.marked(Mark.DRAWN, DRAWN))) and _undrawn(store):
         with store.transaction:
             store.transaction.execute("BEGIN IMMEDIATE")  # so that none is labelled meanwhile

@@ -140,6 +140,19 @@ class EditStore:
         )
         return [position for (position,) in rows]
 
+    def drawn_in_vain(self, until: float) -> list[int]:
+        """Audit samples that were drawn by then, and after the last edit."""
+        rows = self._database.execute(
+            "SELECT position FROM marks WHERE mark = ? AND at <= ? "
+            "AND at > (SELECT coalesce(max(at), -1) FROM edits)",
+            [Mark.DRAWN, until],
+        )
+        return [position for (position,) in rows]
+
+    def undraw(self, positions: list[int]) -> None:
+        query = "DELETE FROM marks WHERE position = ? AND mark = ?"
+        self._database.executemany(query, ((position, Mark.DRAWN) for position in positions))
+
     def save(self, number: int, edit: Edit) -> None:
         steps = () if edit.undone else edit.steps
         lessons = sum(step.before.label != step.after.label for step in steps)

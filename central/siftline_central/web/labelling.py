@@ -31,6 +31,7 @@ _PNG: dict[int | str, dict[str, Any]] = {200: {"content": {"image/png": {}}}}
 
 Count = Annotated[int, Query(ge=1, le=200)]
 Number = Annotated[int, InPath(ge=1, le=_LAST)]
+Thumbnails = Annotated[bool, Query(description="With a small copy of each image or clip.")]
 Before = Annotated[int, Query(ge=1, le=_LAST, description="`next` of the page before.")]
 
 
@@ -67,9 +68,11 @@ def read_queue(
     labeller: Annotated[
         str, Query(max_length=64, description="Any name. Other names get other samples.")
     ] = "",
+    thumbnails: Thumbnails = False,
 ) -> said.Samples:
     """Unlabelled samples: a fifth are audit samples, and the rest come most valuable first."""
-    return _samples(store, _desks(store.folder).deal(store, labeller, count, time.monotonic()))
+    dealt = _desks(store.folder).deal(store, labeller, count, time.monotonic())
+    return _samples(store, dealt, thumbnails)
 
 
 @router.get("/labelled")
@@ -80,38 +83,45 @@ def read_labelled(
     by: LabelledBy | None = None,
     count: Count = 50,
     before: Before = _LAST,
+    thumbnails: Thumbnails = False,
 ) -> said.Samples:
     """Labelled samples, the latest first."""
     number = None if site is None else site_number(store, site)
-    return _page(store, listing.labelled(store, count + 1, before, label, number, by), count)
+    found = listing.labelled(store, count + 1, before, label, number, by)
+    return _page(store, found, count, thumbnails)
 
 
 @router.get("/skipped")
-def read_skipped(store: Snapshot, count: Count = 50, before: Before = _LAST) -> said.Samples:
+def read_skipped(
+    store: Snapshot, count: Count = 50, before: Before = _LAST, thumbnails: Thumbnails = False
+) -> said.Samples:
     """Samples that someone could not label, the latest first."""
-    return _page(store, listing.skipped(store, count + 1, before), count)
+    return _page(store, listing.skipped(store, count + 1, before), count, thumbnails)
 
 
 @router.get("/doubted")
-def read_doubted(store: Snapshot, count: Count = 50) -> said.Samples:
+def read_doubted(
+    store: Snapshot, count: Count = 50, thumbnails: Thumbnails = False
+) -> said.Samples:
     """Labels that are probably wrong, the likeliest first. Give one again to confirm it."""
-    return _samples(store, store.guesses.doubted(count))
+    return _samples(store, store.guesses.doubted(count), thumbnails)
 
 
 @router.get("/samples")
 def read_samples(
     store: Snapshot,
     position: Annotated[list[int], Query(max_length=200, description="Repeat it for several.")],
+    thumbnails: Thumbnails = False,
 ) -> said.Samples:
     """Those of the samples that exist."""
-    return _samples(store, position)
+    return _samples(store, position, thumbnails)
 
 
 @router.get("/samples/{position}")
 def read_sample(store: Snapshot, position: Number) -> said.Samples:
     """One sample, in more detail than a list gives."""
     _input(store, position)
-    return _samples(store, [position], _WHOLE)
+    return _samples(store, [position], most=_WHOLE)
 
 
 @router.get("/samples/{position}/image", response_class=Response, responses=_PNG)
@@ -182,13 +192,15 @@ def _input(store: Store, position: int) -> Array:
     return sample
 
 
-def _page(store: Store, positions: list[int], count: int) -> said.Samples:
-    page = _samples(store, positions[:count])
+def _page(store: Store, positions: list[int], count: int, thumbnails: bool) -> said.Samples:
+    page = _samples(store, positions[:count], thumbnails)
     page.next = positions[count - 1] if len(positions) > count else None
     return page
 
 
-def _samples(store: Store, positions: list[int], most: tuple[int, ...] = _BRIEF) -> said.Samples:
+def _samples(
+    store: Store, positions: list[int], thumbnails: bool = False, most: tuple[int, ...] = _BRIEF
+) -> said.Samples:
     layout, names, samples = store.identity.layout, _site_names(store), []
     (columns, channels, points, entries), categories = most, category_names(store)
     for each in listing.shown(store, positions):
@@ -207,9 +219,12 @@ def _samples(store: Store, positions: list[int], most: tuple[int, ...] = _BRIEF)
         samples.append(sample)
         if isinstance(layout, Images | Clips):
             sample.image = f"{API}{router.prefix}/samples/{each.position}/image"
-            continue
+            if not thumbnails:
+                continue
         (values,) = store.samples.inputs([each.position])
         match layout:
+            case Images() | Clips():
+                sample.thumbnail = views.thumbnail(layout, values)
             case Table():
                 sample.cells = views.cells(layout, values, columns, categories)
             case Sequences():

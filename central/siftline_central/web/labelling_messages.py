@@ -69,6 +69,8 @@ class Sample(Answer):
     confidence: float | None
     image: str | None = None
     """For an image or a clip: the path of a PNG file."""
+    thumbnail: str | None = None
+    """A small copy of that as a `data:` URL, if `thumbnails` was asked for."""
     cells: list[float | str | None] | None = None
     """For a table: one for each of `columns`."""
     series: list[list[float | None]] | None = None

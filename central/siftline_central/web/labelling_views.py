@@ -1,5 +1,6 @@
 """Samples in the forms in which a page shows them. Each has a bound, whatever the sample's size."""
 
+import base64
 import io
 import math
 
@@ -11,6 +12,7 @@ from siftline_common.schema import Array, Clips, Layout, Table
 
 _STRIP_FRAMES, _ANIMATED_FRAMES, _ANIMATED_SIDE = 6, 64, 256
 _FRAME_MS = 120
+_THUMBNAIL_SIDE, _THUMBNAIL_FRAME_SIDE, _EXACT_PIXELS = 256, 128, 64 * 64
 
 
 def columns_of(layout: Layout, most: int) -> list[str]:
@@ -41,7 +43,22 @@ def entries(row: Array, most: int) -> list[tuple[int, float]]:
 
 
 def still(layout: Layout, sample: Array, side: int) -> bytes:
-    """A PNG file. A clip gives some of its frames, from the first to the last, side by side."""
+    """A PNG file."""
+    _spread_out(layout, sample, side).save(file := io.BytesIO(), "PNG", compress_level=1)
+    return file.getvalue()
+
+
+def thumbnail(layout: Layout, sample: Array) -> str:
+    """A `data:` URL. A request for each sample of a page would take longer than all the rest."""
+    side = _THUMBNAIL_FRAME_SIDE if isinstance(layout, Clips) else _THUMBNAIL_SIDE
+    picture = _spread_out(layout, sample, side)
+    kind = "png" if picture.width * picture.height <= _EXACT_PIXELS else "jpeg"
+    picture.save(file := io.BytesIO(), kind, compress_level=1, quality=90)
+    return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def _spread_out(layout: Layout, sample: Array, side: int) -> Image.Image:
+    """A clip gives some of its frames, from the first to the last, side by side."""
     frames = _frames(sample, _STRIP_FRAMES, side) if isinstance(layout, Clips) else []
     picture = frames[0] if frames else _picture(sample, side)
     if frames:
@@ -49,8 +66,7 @@ def still(layout: Layout, sample: Array, side: int) -> bytes:
         picture = Image.new(picture.mode, (width * len(frames) - 1, picture.height), "white")
         for place, frame in enumerate(frames):
             picture.paste(frame, (place * width, 0))
-    picture.save(file := io.BytesIO(), "PNG", compress_level=1)
-    return file.getvalue()
+    return picture
 
 
 def animation(clip: Array) -> bytes:

@@ -19,14 +19,14 @@ const columns = () => [
   ["Recent accuracy", "number", (site) => uncertain(site.accuracy), (site) => site.accuracy?.value],
   fleet.metric !== "accuracy" && [sentence(fleet.metric.split(" ")[0]), "number.optional", (site) => uncertain(site.score), (site) => site.score?.value],
   ["Budget used", "gauge.optional", budget, (site) => site.budget_used],
-  ["Selector", "whole.optional", (site) => site.selector, (site) => fleet.selectors.indexOf(site.selector)],
+  ["Selector", "whole.spare", (site) => site.selector, (site) => fleet.selectors.indexOf(site.selector)],
   ["Spool", "number.optional", (site) => count(site.waiting), (site) => site.waiting],
   ["Dropped", "number.optional", (site) => h(site.dropped ? "span.bad" : "span", count(site.dropped)), (site) => site.dropped],
   ["Drift alarm", "number.optional", alarm, (site) => site.alarm_at && -Date.parse(site.alarm_at)],
 ].filter(Boolean);
 
 function budget(site) {
-  if (site.budget_used === null) return h("span.note", site.budget);
+  if (site.budget_used === null) return site.budget;
   return [meter(site.budget_used), ` ${percent(site.budget_used, site.budget_used < 0.1 ? 1 : 0)} `, h("span.note", `of ${site.budget}`)];
 }
 

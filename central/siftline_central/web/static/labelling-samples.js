@@ -50,7 +50,7 @@ function entries(sample) {
 }
 
 export function thumbnail(sample, scales) {
-  if (sample.image) return h("img", {src: `${sample.image}?side=256`, alt: `Sample ${sample.position}`, draggable: "false"});
+  if (sample.image) return h("img", {src: sample.thumbnail, alt: `Sample ${sample.position}`, draggable: "false"});
   if (sample.series) return h("div.lanes", sample.series.map((values, channel) => lane(values, scales[channel], channel)));
   return entries(sample);
 }

@@ -103,7 +103,7 @@ async function readOverview() {
 
 async function load({quietly = false} = {}) {
   const filters = state.view === "labelled" ? {label: $("of-class").value, site: $("of-site").value, by: $("of-source").value} : {};
-  const asked = {...filters, count: $("count").value, before: state.pages.at(-1), labeller: state.view === "queue" && labeller};
+  const asked = {...filters, thumbnails: true, count: $("count").value, before: state.pages.at(-1), labeller: state.view === "queue" && labeller};
   const {samples, columns, next} = await get(`/labelling/${state.view}?${new URLSearchParams(Object.entries(asked).filter(([, value]) => value))}`);
   if (quietly && (touched || waiting)) return;
   if (state.view === "queue" && $("grouped").checked) {
@@ -145,7 +145,7 @@ async function edit(samples, changeOf, verb) {
   if (conflicts.length) setback(`Someone else had just changed ${plural(conflicts.length, "sample")}. That stands, and is shown now; change it again if you disagree.`);
 }
 
-const read = async (positions) => (await get(`/labelling/samples?${positions.map((each) => `position=${each}`).join("&")}`)).samples;
+const read = async (positions) => (await get(`/labelling/samples?thumbnails=true&${positions.map((each) => `position=${each}`).join("&")}`)).samples;
 
 async function reread(positions) {
   const found = positions.length ? await read(positions) : [];
