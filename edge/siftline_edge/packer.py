@@ -14,6 +14,7 @@ from siftline_edge.spool import Spool
 from siftline_edge.state import SiteState
 
 _TRIAL_SAMPLES = 16
+_NAME_AGAIN_PARCELS = 64  # the coordinator forgets a name when its last sample is deleted
 
 
 class Packer:
@@ -23,7 +24,8 @@ class Packer:
         self._auditor = auditor
         self._outbox = outbox
         self._bytes_each: dict[str, float] = {}
-        self._named: set[int] = set()  # open categories, since this start
+        self._named: set[int] = set()  # open categories
+        self._parcels = 0
 
     @property
     def ready(self) -> int:
@@ -70,6 +72,9 @@ class Packer:
         if selected:
             self._bytes_each[fidelity] = each
         self._named.update(categories)
+        self._parcels += 1
+        if self._parcels % _NAME_AGAIN_PARCELS == 0:
+            self._named.clear()
         self._state.share_credit -= count
         names = self._spool.remove(audits + selected)
         self._auditor.note_sent(len(audits), count, audit_places)

@@ -18,4 +18,8 @@ def note_categories(store: Store, names: dict[int, str]) -> None:
     if names and len(known := category_names(store)) < MOST_NAMES:
         new = [pair for pair in names.items() if pair[0] not in known]
         known.update(new[: MOST_NAMES - len(known)])
-        store.journal.remember(_NAME, msgspec.msgpack.encode(known))
+        save_categories(store, known)
+
+
+def save_categories(store: Store, names: dict[int, str]) -> None:
+    store.journal.remember(_NAME, msgspec.msgpack.encode(names))
