@@ -71,7 +71,10 @@ def _weigh_marks(column: TextColumn) -> tuple[str | None, int | None]:
 def column_values(cells: TextColumn, column: Column, mark: str, notes: list[str]) -> Array:
     """One prepared value for each row, for a column whose kind is known."""
     if column.categories is None:
-        return _numbers(cells, [read_number(text, mark) for text in cells.texts], notes)
+        numbers = [read_number(text, mark) for text in cells.texts]
+        if None in numbers:
+            raise _not_a_number(cells, numbers.index(None), needed=True)
+        return _numbers(cells, numbers, notes)
     positions = list(map(Categories(column).position, cells.texts))
     return np.array(positions, np.float32).take(cells.codes)
 
@@ -105,10 +108,11 @@ def _numbers(cells: TextColumn, numbers: list[float | None], notes: list[str]) -
     return values.take(cells.codes)
 
 
-def _not_a_number(cells: TextColumn, code: int) -> InputError:
+def _not_a_number(cells: TextColumn, code: int, *, needed: bool = False) -> InputError:
+    other = "" if needed else f", or leave the column out with {_ignore(cells)}"
     return InputError(
         f"{cells.place(code)}: {cells.texts[code][:40]!r} is not a plain number, in a column of "
-        f"numbers; correct or empty the cell, or leave the column out with {_ignore(cells)}"
+        f"numbers; correct or empty the cell{other}"
     )
 
 
