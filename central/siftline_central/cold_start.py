@@ -36,7 +36,7 @@ def parse_shape(text: str, frame: Images, label: str | None = None) -> Layout:
     """`frame` is the size of images for which none is given.
 
     >>> parse_shape("images", Images((64, 64))), parse_shape("sequences:100x6", Images((64, 64)))
-    (Images(shape=(64, 64, 3), cropped=False), Sequences(shape=(100, 6)))
+    (Images(shape=(64, 64, 3), cropped=False, deep_bits=16), Sequences(shape=(100, 6)))
     """
     try:
         layout = _layout(text.strip(), frame, label)
