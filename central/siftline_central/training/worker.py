@@ -9,6 +9,7 @@ from siftline_central.jobs import Job, JobFailed, JobResult
 from siftline_central.store.database import Store
 from siftline_central.store.records import Trained
 from siftline_common.children import Parent
+from siftline_common.database import naming_failures
 from siftline_common.errors import SiftlineError
 
 
@@ -20,7 +21,7 @@ def main(path: Path) -> None:
     for job in parent.requests():
         result: JobResult
         try:
-            with closing(Store(path)) as store:
+            with naming_failures(path), closing(Store(path)) as store:
                 result = attempt(store, job, parent.reply)
                 if isinstance(result, Trained):
                     result = store.history.lightened(result)
