@@ -7,7 +7,7 @@ Sparse rows differ in length, so a batch of them is an object array, with an arr
 
 import itertools
 import math
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 import numpy as np
@@ -27,10 +27,12 @@ class Images(msgspec.Struct, frozen=True, tag="images", omit_defaults=True):
     """Pixels from 0 to 255, H×W or H×W×C.
 
     A picture of other proportions is squeezed in whole, or with `cropped` cut about its centre.
+    Of a 16-bit picture, the camera fills the lowest `deep_bits`, and the top 8 of those are kept.
     """
 
     shape: tuple[int, ...]
     cropped: bool = False
+    deep_bits: Literal[8, 12, 16] = 16
     dtype: ClassVar[type[np.generic]] = np.uint8
 
 

@@ -1,4 +1,5 @@
 import io
+import os
 
 import numpy as np
 import pytest
@@ -98,6 +99,27 @@ def test_a_flat_folder_is_unlabelled_and_needs_a_layout(tmp_path):
 )
 def test_every_mode_gives_what_a_viewer_shows(tmp_path, name, image, pixel):
     assert prepare(COLOUR, save(tmp_path / name, image))[0, 0, 0].tolist() == list(pixel)
+
+
+def test_a_dark_frame_of_16_bits_stays_dark(tmp_path):
+    assert not prepare(COLOUR, save(tmp_path / "1.pgm", Image.new("I;16", (4, 4), 200))).any()
+
+
+@pytest.mark.parametrize(("peak", "step"), [(255, 1), (4095, 16), (65535, 256)])
+def test_the_bits_that_a_camera_fills_of_16_are_kept_also_for_live_frames(tmp_path, peak, step):
+    save(tmp_path / "a/1.png", Image.fromarray(np.uint16([[0, 3 * step]])))
+    save(tmp_path / "b/1.tif", Image.fromarray(np.uint16([[100 * step, peak]])))
+    (tmp_path / "b/empty.png").touch()
+    data = read_data(tmp_path)
+    assert data.train.inputs.tolist() == [[[0, 3]], [[100, 255]]]
+    assert (len(data.skipped), len(data.notes)) == (1, peak < 65535)
+    assert prepare(data.train.layout, np.uint16([[7 * step, 65535]])).tolist() == [[[7, 255]]]
+
+
+def test_a_skipped_files_name_is_valid_text_whatever_its_bytes(tmp_path):
+    save(tmp_path / "a/1.png")
+    (tmp_path / os.fsdecode(b"a/caf\xe9.png")).touch()
+    assert read_data(tmp_path).skipped[0].startswith(rf"{tmp_path}/a/caf\xe9.png: ")
 
 
 def test_exif_rotation_is_applied(tmp_path):

@@ -8,14 +8,16 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 from urllib.parse import unquote
 
 import numpy as np
+from msgspec.structs import replace
 from PIL import Image
 
 from siftline_common.errors import InputError
 from siftline_common.samples.dataset import Data, Dataset
-from siftline_common.samples.images import fit, open_picture, resize
+from siftline_common.samples.images import DEEP_PEAK, fit, open_picture, resize
 from siftline_common.samples.labels import label_text, natural_order
 from siftline_common.schema import MAX_SAMPLE_BYTES, Array, Images
 
@@ -45,6 +47,13 @@ def read_folder(
     if not (layout or unlabelled) and not any(label for _, label in files):
         raise InputError("its images have no labels; put them in one folder for each class")
     train = reader.read(files, layout)
+    if layout is None and (bits := _deep_bits(reader.deep_peaks)) < 16:
+        # Their top 8 bits would be black, or nearly.
+        reader.frame, reader.skipped = replace(frame, deep_bits=bits), []
+        reader.notes.append(
+            f"its 16-bit images use only {bits} bits, and are read as such"
+        )
+        train = reader.read(files, layout)
     if train is None:
         raise InputError(f"none of its images can be read; the first is {reader.skipped[0]}")
     assert isinstance(train.layout, Images)
@@ -144,12 +153,23 @@ def _children(folder: Path) -> tuple[list[Path], list[Path]]:
     )
 
 
+def _printable(path: Path) -> str:
+    """A name that is not UTF-8 holds surrogates, which JSON refuses."""
+    return os.fsencode(path).decode(errors="backslashreplace")
+
+
 def _is_image(path: Path) -> bool:
     return path.suffix.lower() in IMAGE_SUFFIXES
 
 
 def _exceeds(sides: tuple[int, int], frame: Images) -> bool:
     return sides[0] > frame.shape[0] or sides[1] > frame.shape[1]
+
+
+def _deep_bits(peaks: set[int]) -> Literal[8, 12, 16]:
+    """A guess of 10 or 14 would more often take a dim scene for a shallow sensor."""
+    peak = max(peaks, default=0)
+    return 16 if not 0 < peak < 2**12 else 8 if peak < 2**8 else 12
 
 
 def _is_grey(pixels: Array) -> bool:
@@ -163,6 +183,7 @@ class _Reader:
     skipped: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     strays: list[Path] = field(default_factory=list)
+    deep_peaks: set[int] = field(default_factory=set)
 
     def find_parts(self) -> tuple[Path, Path | None]:
         """The folders of the training and the test images."""
@@ -209,10 +230,11 @@ class _Reader:
         pictures, labels, sizes = [], [], set()
         for path, label in files:
             try:
-                picture = open_picture(path, frame.shape)
+                picture = open_picture(path, frame)
             except InputError as error:
-                self.skipped.append(f"{path}: {error}")
+                self.skipped.append(f"{_printable(path)}: {error}")
                 continue
+            self.deep_peaks.add(picture.info.get(DEEP_PEAK, 0))
             sizes.add((picture.height, picture.width))
             # Shrink at once, to hold little in memory. One large image already settles the size.
             if layout or _exceeds((picture.height, picture.width), frame):
@@ -224,7 +246,7 @@ class _Reader:
         if layout is None:
             size = sizes.pop()
             sides = frame.shape if sizes or _exceeds(size, frame) else size
-            layout = Images(sides if all(map(_is_grey, pictures)) else (*sides, 3), frame.cropped)
+            layout = replace(frame, shape=sides if all(map(_is_grey, pictures)) else (*sides, 3))
         inputs = np.empty((len(pictures), *layout.shape), np.uint8)
         while pictures:  # each is let go as it is copied, so that they are not held twice
             pixels = fit(Image.fromarray(pictures.pop()), layout)

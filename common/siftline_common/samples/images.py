@@ -14,6 +14,7 @@ from siftline_common.errors import InputError
 from siftline_common.schema import Array, Images
 
 MAX_PIXELS = 80_000_000
+DEEP_PEAK = "siftline.deep_peak"
 
 # Pillow knows many more, and hands some of them to outside programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
@@ -24,28 +25,30 @@ _DRAFT_SIDE = 512
 
 def prepare_image(sample: object, layout: Images) -> Array:
     try:
-        return fit(open_picture(sample, layout.shape), layout)
+        return fit(open_picture(sample, layout), layout)
     except InputError as error:
         if isinstance(sample, str | os.PathLike):
             raise InputError(f"{sample}: {error}") from None
         raise
 
 
-def open_picture(sample: Any, shape: tuple[int, ...]) -> Image.Image:
-    """Upright, grey or RGB, with alpha only if `shape` has a channel for it."""
-    keep_alpha = _channels(shape) in (2, 4)
+def open_picture(sample: Any, layout: Images) -> Image.Image:
+    """Upright, grey or RGB, with alpha only if `layout` has a channel for it.
+
+    One that had 16 bits has its largest value of those in `info[DEEP_PEAK]`.
+    """
     if isinstance(sample, bytes | bytearray | memoryview):
         sample = io.BytesIO(sample)
     try:
         if isinstance(sample, Image.Image):
-            return _as_shown(sample, keep_alpha)
+            return _as_shown(sample, layout)
         if isinstance(sample, str | os.PathLike | io.IOBase):
             source: Any = sample
             with Image.open(source, formats=_FORMATS) as image:
                 _check_size(*image.size)
-                side = max(_DRAFT_SIDE, 2 * max(shape[:2]))
+                side = max(_DRAFT_SIDE, 2 * max(layout.shape[:2]))
                 image.draft(None, (side, side))
-                return _as_shown(image, keep_alpha)
+                return _as_shown(image, layout)
     except InputError:
         raise
     except UnidentifiedImageError:
@@ -58,7 +61,7 @@ def open_picture(sample: Any, shape: tuple[int, ...]) -> Image.Image:
     except Exception as error:  # On damaged files, Pillow's decoders raise errors of many types.
         cause = getattr(error, "strerror", None) or f"the image is damaged ({error})"
         raise InputError(cause) from None
-    return _as_shown(_from_array(sample), keep_alpha)
+    return _as_shown(_from_array(sample, layout), layout)
 
 
 def pixels_in(file: bytes) -> int:
@@ -112,8 +115,9 @@ def _check_size(width: int, height: int) -> None:
         raise InputError(f"the image is {width}×{height}; it must have 1 to {MAX_PIXELS:,} pixels")
 
 
-def _as_shown(image: Image.Image, keep_alpha: bool) -> Image.Image:
+def _as_shown(image: Image.Image, layout: Images) -> Image.Image:
     _check_size(*image.size)
+    is_netpbm = image.format == "PPM"
     image.load()
     try:
         image = ImageOps.exif_transpose(image)
@@ -121,19 +125,23 @@ def _as_shown(image: Image.Image, keep_alpha: bool) -> Image.Image:
         image = image.copy()
     if image.mode == "F" or image.mode.startswith("I"):
         pixels = np.asarray(image)
-        # Some 16-bit files open as 32-bit integers.
-        deep = image.mode == "I" and pixels.min() >= 0 and 255 < pixels.max() < 2**16
-        return Image.fromarray(_eight_bits(pixels.astype(np.uint16) if deep else pixels))
+        # Some 16-bit files open as 32-bit integers, and a deep PGM always does.
+        if image.mode == "I" and (is_netpbm or (pixels.min() >= 0 and 255 < pixels.max() < 2**16)):
+            pixels = pixels.astype(np.uint16)
+        image = Image.fromarray(_eight_bits(pixels, layout))
+        if pixels.itemsize == 2:
+            image.info[DEEP_PEAK] = int(pixels.max())
+        return image
     mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
     if not image.has_transparency_data:
         return image if image.mode == mode else image.convert(mode)
     image = image.convert("RGBA")
-    if keep_alpha:
+    if _channels(layout.shape) in (2, 4):
         return image
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert(mode)
 
 
-def _from_array(sample: object) -> Image.Image:
+def _from_array(sample: object, layout: Images) -> Image.Image:
     try:
         pixels = np.asarray(sample)
     except (TypeError, ValueError):
@@ -151,17 +159,17 @@ def _from_array(sample: object) -> Image.Image:
     _check_size(pixels.shape[1], pixels.shape[0])
     if _channels(pixels.shape) == 1:
         pixels = pixels.reshape(pixels.shape[:2])
-    return Image.fromarray(_eight_bits(pixels))
+    return Image.fromarray(_eight_bits(pixels, layout))
 
 
-def _eight_bits(pixels: Array) -> Array:
+def _eight_bits(pixels: Array, layout: Images) -> Array:
     kind = pixels.dtype.kind
     if pixels.dtype == np.uint8:
         return pixels
     if kind == "b":
         return pixels.astype(np.uint8) * np.uint8(255)
     if kind == "u" and pixels.itemsize == 2:
-        return (pixels >> 8).astype(np.uint8)
+        return np.asarray(np.minimum(pixels >> (layout.deep_bits - 8), 255), np.uint8)
     low, high = pixels.min(), pixels.max()
     if low >= 0 and high <= 255:
         whole = kind != "f" or np.array_equal(pixels, np.rint(pixels))
