@@ -36,8 +36,9 @@ def check_quantity(
 def suggest(word: str, choices: Iterable[str]) -> str:
     """The end of an error message about a `word` that is none of `choices`."""
     choices = list(choices)
-    close = difflib.get_close_matches(word.lower(), choices, n=1)
-    return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(choices)}"
+    lowered = {choice.lower(): choice for choice in choices}
+    close = difflib.get_close_matches(word.lower(), lowered, n=1)
+    return f"did you mean {lowered[close[0]]!r}?" if close else f"choose from {', '.join(choices)}"
 
 
 def load_settings(
@@ -49,6 +50,7 @@ def load_settings(
     if values.pop("format", FORMAT) != FORMAT:
         raise InputError(f"{place}this Siftline reads format = {FORMAT} only")
     _check_keys(inspect.type_info(kind), values, "", place)
+    overrides = list(overrides)
     for key, value in overrides:
         *sections, name = key.split(".")
         table = values
@@ -62,6 +64,9 @@ def load_settings(
         # Not strict, so that the text of a `--set` becomes a number or a flag where one is due.
         return msgspec.convert(values, kind, strict=False)
     except msgspec.ValidationError as error:
+        if path and overrides:
+            load_settings(kind, path)  # raises if the fault is the file's
+            place = ""
         cause, _, key = str(error).partition(" - at `$.")
         raise InputError(f"{place}{key.rstrip('`')}{': ' if key else ''}{cause}") from error
 

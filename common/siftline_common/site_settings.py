@@ -93,6 +93,8 @@ class SiteSettings(msgspec.Struct, frozen=True):
         check_quantity(self, "burst", parse_size, "auto")
         check_quantity(self, "linger", parse_duration, "auto")
         check_quantity(self, "report_every", parse_duration)
+        if not self.report_every_s:
+            raise InputError("report_every must be above zero")
         if self.downlink != "auto":
             check_quantity(self, "downlink", parse_rate, UNLIMITED)
         check_quantity(self, "data_cap", parse_rate, UNLIMITED)

@@ -1,7 +1,7 @@
 import pytest
 
 from siftline_central.config import ProjectSettings
-from siftline_common.config import load_settings, parse_overrides, render_settings
+from siftline_common.config import load_settings, parse_overrides, render_settings, suggest
 from siftline_common.errors import InputError
 from siftline_common.units import parse_duration, parse_rate, parse_size
 
@@ -55,6 +55,7 @@ def test_written_settings_read_back_the_same(tmp_path):
         ('budget = "1MB/day"', "did you mean 'site.budget'"),
         ("[site]\nshare = 2", "site.share"),
         ('[site]\nbudget = "10B/day"', "control traffic"),
+        ('[site]\nreport_every = "0s"', "above zero"),
         ('[site]\nburst = "100B"', "at least 2 kB"),
         ('[site]\nselector = "mine.py:Mine"', "named at the site"),
         ('[broker]\nprefix = "a/#"', "prefix"),
@@ -69,3 +70,17 @@ def test_a_bad_file_gets_a_message_with_its_name_and_the_cause(tmp_path, text, m
     with pytest.raises(InputError, match=message) as caught:
         load_settings(ProjectSettings, path)
     assert str(path) in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("written", "given", "start"),
+    [(0.5, ("site.share", "2"), "site.share: "), (2, ("site.linger", "1s"), "/.*toml: site.share")],
+)
+def test_the_file_is_blamed_for_its_own_mistakes_only(tmp_path, written, given, start):
+    (path := tmp_path / "siftline.toml").write_text(f"[site]\nshare = {written}")
+    with pytest.raises(InputError, match=f"^{start}"):
+        load_settings(ProjectSettings, path, [given])
+
+
+def test_a_suggestion_sees_past_letter_case():
+    assert suggest("dnet", ["OK", "DENT"]) == "did you mean 'DENT'?"
