@@ -30,5 +30,5 @@ class Novelty:
         answer = batch.probabilities.argmax(axis=1)
         wanted = np.where(batch.labels >= 0, batch.labels, answer)
         difficulty = 1 - batch.probabilities[rows, wanted]
-        blank = batch.inputs.reshape(len(batch), -1).std(axis=1) == 0
-        return np.where(blank, np.nan, difficulty * distance)  # NaN is never sent
+        blank = [not sample.any() for sample in batch.inputs]  # as from a covered camera
+        return np.where(blank, np.nan, difficulty * distance)  # NaN is never selected

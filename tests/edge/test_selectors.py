@@ -7,6 +7,7 @@ import pytest
 from siftline_common.errors import InputError
 from siftline_common.site_settings import SELECTORS
 from siftline_edge.selectors import BUILT_IN, UNKNOWN_CLASS, UNLABELLED, Batch, load_selector
+from tests.rigs import mails
 
 EXAMPLE = f"{Path(__file__).parents[2]}/examples/novelty_selector.py:Novelty"
 P = [
@@ -68,10 +69,14 @@ def test_random_is_uniform_and_gives_a_sample_the_same_draw_again():
 def test_the_example_keeps_state_and_holds_back_blank_inputs():
     selector = load_selector(EXAMPLE)
     selector.score(batch([0], [P[0]], embeddings=np.array([[0.0, 0.0]])))
-    inputs, embeddings = np.array([[1, 2], [7, 7]]), np.array([[9.0, 0.0], [0.0, 0.0]])
+    inputs, embeddings = np.array([[7, 7], [0, 0]]), np.array([[9.0, 0.0], [0.0, 0.0]])
     scores = selector.score(batch([0, 0], [P[1], P[1]], inputs=inputs, embeddings=embeddings))
     assert scores[0] == pytest.approx(0.5 * 6)  # the mean of all three embeddings is (3, 0)
     assert np.isnan(scores[1])
+
+
+def test_the_example_takes_sparse_rows():
+    assert np.isfinite(load_selector(EXAMPLE).score(batch(inputs=mails(4).inputs))).all()
 
 
 @pytest.mark.parametrize(
