@@ -17,7 +17,7 @@ from siftline_common.samples.prepare import prepare, prepare_batch
 from siftline_common.samples.readers import read_data
 from siftline_common.schema import Clips, Images
 from siftline_common.summaries.views import count_inputs, fit_views, view_names
-from tests.rigs import moving_squares
+from tests.rigs import moving_squares, wait_until
 
 LAYOUT = Clips((3, 8, 8, 1))
 
@@ -111,9 +111,9 @@ def test_changes_wrap_around_and_lose_nothing():
 
 
 def test_a_film_does_not_tell_when_it_was_coded():
-    data, second = moving_squares(2), int(time.time())
-    first = Film(55).encode(data.inputs, data.layout)
-    time.sleep(max(0, second + 1.1 - time.time()))
+    data = moving_squares(2)
+    first, second = Film(55).encode(data.inputs, data.layout), int(time.time())
+    wait_until(lambda: time.time() > second + 1.1)  # libavif reads the real clock, in seconds
     assert Film(55).encode(data.inputs, data.layout) == first
 
 

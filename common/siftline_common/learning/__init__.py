@@ -1,1 +1,1 @@
-"""Networks and their training loop. The modules here import torch."""
+"""Networks, their training loop and its settings; and in `linear`, learners that need no torch."""

@@ -19,7 +19,7 @@ from siftline_common.errors import InputError
 from siftline_common.learning.course import Synopsis
 from siftline_common.learning.model_settings import AUTO, ModelSettings
 from siftline_common.learning.preprocessing import Preprocessing, has_pixels, readings
-from siftline_common.learning.trainable import Manner, Trainable
+from siftline_common.learning.trainable import PAGE_BYTES, Manner, Trainable
 from siftline_common.release.manifest import known_input
 from siftline_common.schema import Array, Layout, sample_bytes
 
@@ -28,7 +28,6 @@ OWN_CLASSES, PRETRAINED = "own_classes", "pretrained"
 _GENTLE = 0.05
 _PROBE_SAMPLES = 3
 _NEVER = 1e-30  # a probability
-_PAGE_BYTES = 250_000
 _STARTING_SAMPLES = 1000
 
 
@@ -134,7 +133,7 @@ class OwnNetwork(Trainable):
         if classes > taught:
             self.calibrate(samples.inputs)
             samples = samples.take(_even_rows(samples.targets))
-            pages = 1 + len(samples) * sample_bytes(self.layout) // _PAGE_BYTES
+            pages = 1 + len(samples) * sample_bytes(self.layout) // PAGE_BYTES
             with torch.no_grad():
                 outputs = [
                     self.eval()(torch.tensor(page))

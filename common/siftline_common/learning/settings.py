@@ -12,7 +12,6 @@ from siftline_common.learning.model_settings import ModelSettings
 from siftline_common.units import parse_duration
 
 SYNOPSES = ("stratified", "uniform", "weighted", "recent")
-REDUCTIONS = ("none", "shrink", "spectrum", "projection", "hashing")
 
 
 class SynopsisSettings(Struct, frozen=True, forbid_unknown_fields=True):

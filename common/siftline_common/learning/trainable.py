@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from siftline_common.schema import Array, Layout, sample_bytes
 
-_PAGE_BYTES = 250_000
+PAGE_BYTES = 250_000  # of the samples that a network answers at a time
 
 
 @dataclass(frozen=True)
@@ -62,10 +62,8 @@ def inherit_weights(network: nn.Module, state: dict[str, Tensor]) -> bool:
 
 def probabilities(network: Trainable, inputs: Array) -> Array:
     """N×classes. It leaves `network` in eval mode."""
-    device, page = (
-        next(network.parameters()).device,
-        1 + _PAGE_BYTES // sample_bytes(network.layout),
-    )
+    device = next(network.parameters()).device
+    page = 1 + PAGE_BYTES // sample_bytes(network.layout)
     with torch.no_grad():
         logits = [
             network.eval()(torch.from_numpy(inputs[start : start + page].copy()).to(device))[0]

@@ -1,1 +1,1 @@
-"""Small summaries of all of a site's traffic, which merge by addition."""
+"""What stands for many samples in little memory: histograms, reservoirs and projected points."""

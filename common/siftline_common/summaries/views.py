@@ -1,8 +1,8 @@
 """Views: a few numbers for each sample, whose histograms show when a site's inputs move.
 
-A sample gives *features*: the brightness of an image, the average of a channel, a column. Where
-there are few, each is a view. Where there are many, they are standardised and summed in groups.
-Nothing here depends on a model, so counts from before and after a release can be compared.
+Where a sample has few `features`, each is a view. Where it has many, they are standardised and
+summed in groups. Nothing here depends on a model, so counts from before and after a release can be
+compared.
 """
 
 import functools
@@ -12,33 +12,15 @@ import math
 import msgspec
 import numpy as np
 
-from siftline_common.samples.sparse import Entries
-from siftline_common.schema import Array, Clips, Images, Layout, Sequences, Sparse, Table
-from siftline_common.summaries.points import product
+from siftline_common.schema import Array, Layout, Sequences, Table
+from siftline_common.summaries.features import feature_names, features_of
 
 BINS = 4
 MAX_VIEWS = 12
-MAX_FEATURES = 180  # each adds about two bytes to a compressed manifest
 
 _QUANTILES = (0.15, 0.5, 0.85)  # thin outer bins also show a change of spread
-_GRID = 10  # points along each side of an image
-_STEPS = 32  # of a sequence
 _MIXES = MAX_VIEWS - 3
 _LIMIT = 4.0  # in standard units, so that one wild cell cannot carry a mix
-_HUGE = 1e30
-_OF_GREY = (
-    "brightness",
-    "contrast",
-    "sharpness",
-    "the share of upright edges",
-    "the slant of edges",
-    "brightness on the right",
-    "brightness at the bottom",
-    "brightness in the middle",
-)
-_OF_COLOUR = ("red against blue", "green against the other colours")
-_OF_SPARSE = ("the number of features in a row", "the size of values", "the average index")
-_SPARSE_MIXES = 8
 
 
 class Views(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -59,7 +41,7 @@ class Views(msgspec.Struct, frozen=True, omit_defaults=True):
 
 def fit_views(layout: Layout, inputs: Array) -> Views:
     """Views whose bins each hold a fair share of these prepared samples."""
-    features, missing = _features(layout, inputs)
+    features, missing = features_of(layout, inputs)
     views = Views(()) if len(features) < MAX_VIEWS else _fit_mixes(features)
     edges = [_edges(row) for row in _values(views, features, missing)]
     return msgspec.structs.replace(views, edges=tuple(edges))
@@ -74,7 +56,7 @@ def count_inputs(views: Views, layout: Layout, inputs: Array) -> Array:
     >>> count_inputs(views, layout, np.array([[1], [60], [70], [1e9]], np.float32)).tolist()
     [[1, 0, 2, 1], [0, 4, 0, 0]]
     """
-    values = _values(views, *_features(layout, inputs))
+    values = _values(views, *features_of(layout, inputs))
     above = np.zeros((BINS + 1, len(views)), np.int64)
     above[0] = len(inputs)
     above[1:-1] = (values > _edge_array(views)).sum(axis=2)
@@ -83,26 +65,9 @@ def count_inputs(views: Views, layout: Layout, inputs: Array) -> Array:
 
 def view_names(views: Views, layout: Layout) -> list[str]:
     """What each view shows, in words that fit before "rose", "fell" or "changed"."""
-    if isinstance(layout, Images):
-        return [*_OF_GREY, *(_OF_COLOUR if _is_colour(layout) else ())]
-    if isinstance(layout, Clips):
-        return [*view_names(views, layout.frame), "movement"]
-    if isinstance(layout, Sparse):
-        return [*_OF_SPARSE, *["a mix of features"] * _SPARSE_MIXES]
-    if isinstance(layout, Table):
-        columns = [layout.columns[i] for i in _spaced(len(layout.columns), MAX_FEATURES)]
-        short = [column.name for column in columns]
-        names = [
-            f"the column {c.name}" if c.categories is None else f"the mix of categories in {c.name}"
-            for c in columns
-        ]
-    else:
-        channels = _spaced(math.prod(layout.shape[1:]), MAX_FEATURES // 2) + 1
-        names = short = [
-            f"the {feature} of channel {channel}"
-            for feature in ("average", "movement")
-            for channel in channels
-        ]
+    names, short = feature_names(layout)
+    if not isinstance(layout, Table | Sequences):
+        return names
     if views.signs:
         names = [
             names[start] if stop == start + 1 else _mix_name(short[start:stop])
@@ -121,113 +86,6 @@ def _mix_name(names: list[str]) -> str:
     if len(names) == 2:
         return f"a mix of {names[0]} and {names[1]}"
     return f"a mix of {names[0]}, {names[1]} and others"
-
-
-def _features(layout: Layout, inputs: Array) -> tuple[Array, Array | None]:
-    """Features × N, and the number of missing values in each sample where there can be any."""
-    if isinstance(layout, Sparse):
-        return _of_sparse(Entries.of(inputs)), None
-    flat = inputs.reshape(len(inputs), math.prod(layout.shape))
-    if isinstance(layout, Images):
-        return _of_images(layout, flat), None
-    if isinstance(layout, Clips):
-        return _of_clips(layout, flat), None
-    if isinstance(layout, Sequences):
-        return _of_sequences(layout, flat)
-    cells = flat.T[_spaced(flat.shape[1], MAX_FEATURES)].astype(float)
-    return np.minimum(np.maximum(cells, -_HUGE), _HUGE), np.isnan(flat).sum(axis=1)
-
-
-def _of_sparse(entries: Entries) -> Array:
-    """A mix counts half of all features up and the others down, so it shows which ones occur."""
-    counts = np.maximum(entries.counts, 1)
-    hashes = entries.indexes * 0x9E3779B1 >> 24
-    rows = [
-        entries.counts,
-        entries.sums(np.abs(entries.values)) / counts,
-        entries.sums(entries.indexes) / counts,
-        *(
-            entries.sums((hashes >> bit & 1) - 0.5) / np.sqrt(counts)
-            for bit in range(_SPARSE_MIXES)
-        ),
-    ]
-    return np.array(rows, float)
-
-
-def _of_images(layout: Images, flat: Array) -> Array:
-    positions, weights = _probes(layout)
-    # Whole numbers, small enough to add exactly: a sample counts the same in any batch.
-    pixels = flat.take(positions, axis=1).astype(np.float32)  # N × channels × 3 × points
-    grey = pixels[:, 0] if pixels.shape[1] == 1 else np.rint(pixels.sum(axis=1) / 3)
-    here = grey[:, 0]
-    grey[:, 1:] -= grey[:, :1]  # now the steps to the right and downwards
-    products = np.vecdot(grey, grey).T.astype(float)
-    sums = product(here, weights).T.astype(float)
-    points = here.shape[1]
-    spread = products[0] - sums[0] ** 2 / points + 1
-    steps = products[1] + products[2] + 1
-    rows = [
-        sums[0] / points,
-        np.sqrt(spread / points),
-        steps / spread,
-        products[1] / steps,
-        np.vecdot(grey[:, 1], grey[:, 2]) / steps,
-        *(sums[1:] / (sums[0] + 1)),
-    ]
-    if _is_colour(layout):
-        red, green, blue = pixels[:, :, 0].sum(axis=2).T.astype(float) / points
-        rows += [red - blue, 2 * green - red - blue]
-    return np.array(rows)
-
-
-@functools.lru_cache(maxsize=8)
-def _probes(layout: Images) -> tuple[Array, Array]:
-    """Where a grid of pixels and two neighbours of each lie, and the weights of four sums."""
-    height, width, depth = (*layout.shape, 1)[:3]
-    row, column = np.divmod(np.arange(_GRID**2), _GRID)
-    # The grid is sheared, so that stripes and a codec's blocks cannot fall between its points.
-    y = ((row + (column * 3 % _GRID + 0.5) / _GRID) / _GRID * (height - 1)).astype(int)
-    x = ((column + (row * 7 % _GRID + 0.5) / _GRID) / _GRID * (width - 1)).astype(int)
-    right, below = np.minimum(x + 1, width - 1), np.minimum(y + 1, height - 1)
-    pixels = np.array([y * width + x, y * width + right, below * width + x])
-    channels = np.arange(3 if _is_colour(layout) else 1)[:, None, None]
-    across, down = 2 * column - _GRID + 1, 2 * row - _GRID + 1
-    weights = [np.ones(_GRID**2), across, down, -(across**2 + down**2)]
-    return pixels * depth + channels, np.array(weights, np.float32).T.copy()
-
-
-def _is_colour(layout: Images) -> bool:
-    return len(layout.shape) == 3 and layout.shape[2] >= 3
-
-
-def _of_clips(layout: Clips, flat: Array) -> Array:
-    """Those of the middle frame, and the change from frame to frame at the same points."""
-    frame, length = layout.frame, layout.shape[0]
-    frames = flat.reshape(len(flat), length, math.prod(frame.shape))
-    points = frames.take(_probes(frame)[0][:, 0].ravel(), axis=2).astype(np.int16)
-    movement = np.abs(np.diff(points, axis=1)).sum(axis=(1, 2)) / (length * points.shape[2])
-    return np.concatenate([_of_images(frame, frames[:, length // 2]), movement[None]])
-
-
-def _of_sequences(layout: Sequences, flat: Array) -> tuple[Array, Array]:
-    length, channels = layout.shape[0], math.prod(layout.shape[1:])
-    steps = flat.reshape(len(flat), length, channels).take(_spaced(length, _STEPS), axis=1)
-    steps = steps.T[_spaced(channels, MAX_FEATURES // 2)].astype(float)  # channels × steps × N
-    known = np.isfinite(steps)
-    steps[~known] = 0
-    count = known.sum(axis=1)
-    divisor = np.where(count, count, np.nan)
-    average = steps.sum(axis=1) / divisor
-    moves = np.abs(steps[:, 1:] - steps[:, :-1]) * (known[:, 1:] & known[:, :-1])
-    missing = (steps.shape[1] - count).sum(axis=0)
-    return np.concatenate([average, moves.sum(axis=1) / divisor]), missing
-
-
-@functools.lru_cache(maxsize=16)
-def _spaced(count: int, most: int) -> Array:
-    """Up to `most` positions, spread evenly among `count`."""
-    kept = min(count, most)
-    return np.arange(kept) * count // kept
 
 
 def _values(views: Views, features: Array, missing: Array | None) -> Array:
