@@ -17,7 +17,7 @@ from siftline_common.spreadsheets import text_cell
 from siftline_common.units import format_size
 from siftline_sim import charts
 from siftline_sim.charts import Curve
-from siftline_sim.report import format_accuracy, format_points, write_page
+from siftline_sim.pages import format_accuracy, format_points, write_page
 from siftline_sim.results import Result, Round
 
 FORMAT = 1

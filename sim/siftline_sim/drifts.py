@@ -20,19 +20,12 @@ from siftline_common.errors import InputError
 from siftline_common.samples.cells import list_names
 from siftline_common.samples.dataset import Dataset
 from siftline_common.samples.labels import class_names, scalar_text
-from siftline_common.samples.sparse import prepared_row
-from siftline_common.schema import MAX_INDEX, Array, Clips, Images, Layout, Sparse, Table
+from siftline_common.schema import Array
 from siftline_common.units import format_duration, parse_duration
+from siftline_sim.shifts import shifted
 
 INPUTS, CONCEPT, NEW_CLASS, WRONG_LABELS = KINDS = "inputs", "concept", "new-class", "wrong-labels"
 
-# What a strength of 1 does.
-_TURN_DEGREES = 30
-_LIGHT_KEPT = 0.5
-_CATEGORIES_KEPT = 0.7
-
-_IMAGE_LEVELS = 32  # images of one level share their map of pixels
-_IMAGE_BATCH_VALUES = 4_000_000
 _LISTED_RETURNS = 50
 
 
@@ -118,8 +111,7 @@ def for_data(drifts: Sequence[Drift], labels: Array, duration_s: float) -> tuple
             )
         for name in drift.names:
             if name not in classes:
-                spelled = {known.lower(): known for known in classes}.get(name.lower())
-                hint = f"did you mean {spelled!r}?" if spelled else suggest(name, classes)
+                hint = suggest(name, classes)
                 raise InputError(f"a drift names the unknown class {name!r}; {hint}")
     new = {n for d in drifts if d.kind == NEW_CLASS for n in d.names or classes[-1:]}
     known = tuple(name for name in classes if name not in new)
@@ -208,15 +200,7 @@ def drifted(
         rng = np.random.default_rng([*seed, number])
         level = drift.level(times_s) * drift.reaches(sites)
         if drift.kind == INPUTS:
-            inputs, strength = inputs.copy(), drift.strength or 1
-            if isinstance(data.layout, Images):
-                _turn_and_dim(inputs, level, strength)
-            elif isinstance(data.layout, Clips):
-                _turn_and_dim(np.moveaxis(inputs, 1, 3), level, strength)  # frames as channels
-            elif isinstance(data.layout, Sparse):
-                _rename_features(inputs, level * strength, rng)
-            else:
-                _offset(inputs, level * strength, usual, data.layout, rng)
+            inputs = shifted(inputs, data.layout, level, drift.strength or 1, usual, rng)
         elif drift.kind != NEW_CLASS:
             rows = np.flatnonzero(rng.random(len(level)) < level)
             given = _swapped(given, rows, drift.names)
@@ -230,57 +214,3 @@ def _swapped(labels: Array, rows: Array, names: tuple[str, ...]) -> Array:
     swapped = labels.copy()
     swapped[rows] = [following.get(label, label) for label in labels[rows]]
     return swapped
-
-
-def _turn_and_dim(images: Array, level: Array, strength: float) -> None:
-    height, width = images.shape[1:3]
-    middle_y, middle_x = (height - 1) / 2, (width - 1) / 2
-    y, x = np.arange(height)[:, None] - middle_y, np.arange(width) - middle_x
-    steps = np.rint(level * _IMAGE_LEVELS)
-    for step in np.unique(steps[steps > 0]):
-        amount = strength * step / _IMAGE_LEVELS
-        angle = math.radians(_TURN_DEGREES * amount)
-        cos, sin = math.cos(angle), math.sin(angle)
-        from_y = np.rint(cos * y - sin * x + middle_y).clip(0, height - 1).astype(int)
-        from_x = np.rint(cos * x + sin * y + middle_x).clip(0, width - 1).astype(int)
-        dimmed = np.rint(np.arange(256) * _LIGHT_KEPT**amount).astype(np.uint8)
-        rows = np.flatnonzero(steps == step)
-        batches = math.ceil(len(rows) * images[0].size / _IMAGE_BATCH_VALUES)
-        for batch in np.array_split(rows, batches):
-            images[batch] = dimmed[images[batch][:, from_y, from_x]]
-
-
-def _offset(
-    values: Array, amounts: Array, usual: Array, layout: Layout, rng: np.random.Generator
-) -> None:
-    """Move each column or channel up or down, and make some categories unknown."""
-    columns = layout.columns if isinstance(layout, Table) else ()
-    channels = len(columns) or math.prod(layout.shape[1:])
-    # Drawn first, so that the stream and the test data move the same way.
-    signs = rng.choice([-1, 1], channels)
-    spreads = np.array([_spread(channel) for channel in usual.reshape(-1, channels).T])
-    for index, column in enumerate(columns):
-        if column.categories is not None:
-            spreads[index] = 0
-            values[rng.random(len(values)) >= _CATEGORIES_KEPT**amounts, index] = np.nan
-    offsets = np.resize(signs * spreads, layout.shape).astype(np.float32)
-    values += np.multiply.outer(amounts.astype(np.float32), offsets)
-
-
-def _rename_features(rows: Array, amounts: Array, rng: np.random.Generator) -> None:
-    """Some features move to the other half of the indexes, as words do when their use changes."""
-    half = (MAX_INDEX + 1) // 2
-    draws = rng.random(2**16)
-    for i in np.flatnonzero(amounts).tolist():
-        indexes = rows[i][:-1, 0].astype(np.int64)
-        moved = draws[indexes % len(draws)] >= _CATEGORIES_KEPT ** amounts[i]
-        rows[i] = prepared_row(indexes ^ moved * half, rows[i][:-1, 1])
-
-
-def _spread(values: Array) -> float:
-    """The standard deviation, from the quartiles if they differ, as wild values inflate it."""
-    values = values[np.isfinite(values)].astype(np.float64)
-    if len(values) == 0:
-        return 0
-    low, high = np.percentile(values, [25, 75])
-    return float((high - low) / 1.35 or values.std())

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from siftline_common.samples.clips import evenly
+from siftline_common.samples.open_categories import category_name
 from siftline_common.schema import Array, Clips, Column, Images, Layout, Sparse, Table
 from siftline_sim.results import Exhibit
 
@@ -153,12 +154,9 @@ def _sparse_row(pairs: Array) -> Row:
 
 
 def _cell(column: Column, value: float) -> str:
-    if math.isnan(value):
-        return ""
-    if column.categories is None:
-        # Seven digits are all that float32 holds.
-        return f"{value:.7g}"
-    return column.categories[int(value)] if 0 <= value < len(column.categories) else ""
+    if column.categories is not None:
+        return category_name(column, value, {})
+    return "" if math.isnan(value) else f"{value:.7g}"  # seven digits are all that float32 holds
 
 
 def _plot(steps: Array) -> Plot:

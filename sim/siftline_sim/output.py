@@ -10,15 +10,16 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 from siftline_common.units import format_size
 from siftline_sim import engine
+from siftline_sim.pages import counted
 from siftline_sim.report import write_report
 from siftline_sim.results import Outcome, Result
 
 _COUNTED = {
-    "drift": "drift alarms",
-    "retrain": "retrains",
-    "reject": "rejected",
-    "recall": "recalled",
-    "rollback": "rolled back",
+    "drift": "drift alarm",
+    "retrain": "retrain",
+    "reject": "rejection",
+    "recall": "recall",
+    "rollback": "rollback",
 }
 
 
@@ -39,25 +40,22 @@ def summary(result: Result) -> str:
     if result.stream_accuracy is not None:
         never = f"{result.initial_stream_accuracy:.2%} without updates"
         lines.append(("Stream accuracy", f"{result.stream_accuracy:.2%}, against {never}"))
-    if result.metric != "accuracy" and result.stream_score is not None:
-        tested = "" if result.score is None else f"{result.score:.2%} on the test data, "
-        lines.append(
-            ("Metric", f"{result.metric}: {tested}{result.stream_score:.2%} on the stream")
-        )
+    scores = {"the test data": result.score, "the stream": result.stream_score}
+    scored = [f"{score:.2%} on {where}" for where, score in scores.items() if score is not None]
+    if result.metric != "accuracy" and scored:
+        lines.append(("Metric", f"{result.metric}: {', '.join(scored)}"))
+    releases, sites = counted(result.releases, "release"), counted(len(result.sites), "site")
     up, down, everything = result.uplink_bytes, result.downlink_bytes, result.everything_bytes
     lines += [
         ("Samples sent", f"{result.samples_sent:,} of {result.samples_seen:,}"),
         ("Uplink", f"{format_size(up)}, against {format_size(everything)} for sending everything"),
-        (
-            "Downlink",
-            f"{format_size(down)}, for {result.releases} releases to {len(result.sites)} sites",
-        ),
+        ("Downlink", f"{format_size(down)}, for {releases} to {sites}"),
         (
             "Both directions",
             f"{format_size(up + down)}, {(up + down) / everything:.0%} of sending everything",
         ),
     ]
-    counts = (f"{result.count(kind)} {name}" for kind, name in _COUNTED.items())
+    counts = (counted(result.count(kind), name) for kind, name in _COUNTED.items())
     lines.append(("Decisions", ", ".join(counts)))
     if rejections := [each for each in result.decisions if each.kind == "reject"]:
         lines.append(("Last rejection", rejections[-1].reason))

@@ -4,12 +4,9 @@ import itertools
 from collections.abc import Callable
 from pathlib import Path
 
-import jinja2
-from plotly.offline import get_plotlyjs
-
-from siftline_common.units import format_duration, format_size
 from siftline_sim import charts, gallery
 from siftline_sim.charts import Curve, Figure
+from siftline_sim.pages import write_page
 from siftline_sim.results import Decision, Outcome, Result, Round
 
 
@@ -24,44 +21,6 @@ def write_report(outcome: Outcome, path: Path) -> None:
         log=_log(result),
         cards=[gallery.card(each, outcome.layout, result.selector) for each in outcome.gallery],
     )
-
-
-def write_page(template: str, path: Path, **values: object) -> None:
-    """Fill a template that extends page.html. Every value is escaped."""
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("siftline_sim"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {
-        "size": format_size,
-        "duration": format_duration,
-        "percent": format_accuracy,
-        "points": format_points,
-        "share": _format_share,
-        "number": "{:,.0f}".format,
-    }
-    page = environment.get_template(template).render(plotly_js=get_plotlyjs, **values)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # The name of a skipped file need not be valid Unicode.
-    path.write_text(page, encoding="utf-8", errors="backslashreplace")
-
-
-def format_accuracy(accuracy: float | None) -> str:
-    return "–" if accuracy is None else f"{accuracy:.2%}"
-
-
-def format_points(difference: float) -> str:
-    """A difference between accuracies, in percentage points."""
-    return f"{100 * difference:+z.2f}".replace("-", "−")
-
-
-def _format_share(part: float, whole: float) -> str:
-    if not whole:
-        return "–"
-    return "under 0.1%" if 0 < part / whole < 0.001 else f"{part / whole:.1%}"
 
 
 def _figures(result: Result) -> dict[str, Figure | None]:
