@@ -184,6 +184,9 @@ class CoordinatorCore:
             case edits.EditSamples() | edits.UndoEdit() | edits.NameClass():
                 editing.carry_out(self._store, number, command, wall)
                 answer(Outcome(), wall)
+            case commands.Import():
+                take_import(self._store, number, command, wall)
+                answer(Outcome(), wall)
             case commands.Tune():
                 self._studies.ask(number, command)
             case commands.Delete():
@@ -204,8 +207,6 @@ class CoordinatorCore:
                 self._fleet.adjust(command, now)
             case commands.LabelSamples(labels):
                 self._store.samples.label(labels)
-            case commands.Import():
-                take_import(self._store, command, wall)
             case commands.Rollback(to):
                 self._releaser.roll_back(to, wall)
             case commands.Pin(release):

@@ -2,7 +2,7 @@
 
 A policy goes by measured mistakes, and is asked only while sites have traffic. But a person's time
 is far dearer than a retrain, and each retrain makes the next guesses better. So enough labels from
-the Labelling page bring one, once the labelling pauses.
+the Labelling page or an import bring one, once the labelling pauses.
 """
 
 import math

@@ -5,11 +5,12 @@ import itertools
 from siftline_central.store.categories import note_categories
 from siftline_central.store.commands import Import
 from siftline_central.store.database import Store
+from siftline_central.store.edits import Edit
 from siftline_central.store.samples import INITIAL, LabelledBy
 from siftline_common.protocol.parcels import Sample
 
 
-def take_import(store: Store, page: Import, wall: float) -> None:
+def take_import(store: Store, number: int, page: Import, wall: float) -> None:
     samples = store.samples
     samples.unlabel([position for position, label, _ in page.labels if label is None])
     for model, by in ((False, LabelledBy.OPERATOR), (True, LabelledBy.TEACHER)):
@@ -19,3 +20,5 @@ def take_import(store: Store, page: Import, wall: float) -> None:
         added = (Sample(id_, raw, label) for id_, (raw, label, _) in run)
         samples.add(INITIAL, 0, added, wall, LabelledBy.TEACHER if model else LabelledBy.OPERATOR)
     note_categories(store, page.categories)
+    if lessons := sum(bool(label) and not m for _, label, m in (*page.labels, *page.samples)):
+        store.edits.save(number, Edit(wall, [], []), lessons)

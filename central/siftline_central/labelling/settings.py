@@ -29,8 +29,8 @@ class LabellingSettings(msgspec.Struct, frozen=True):
     retrain_after: Annotated[
         int,
         about(
-            'Under the policy "auto", so many labels from the Labelling page bring a retrain. '
-            "A small store needs fewer, and 0 leaves it to the policy.",
+            'Under the policy "auto", so many labels from the Labelling page or an import bring a '
+            "retrain. A small store needs fewer, and 0 leaves it to the policy.",
             ge=0,
         ),
     ] = 100

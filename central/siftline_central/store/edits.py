@@ -153,9 +153,10 @@ class EditStore:
         query = "DELETE FROM marks WHERE position = ? AND mark = ?"
         self._database.executemany(query, ((position, Mark.DRAWN) for position in positions))
 
-    def save(self, number: int, edit: Edit) -> None:
+    def save(self, number: int, edit: Edit, imported: int = 0) -> None:
+        """Labels that people have `imported` count as effort too, and have no steps to undo."""
         steps = () if edit.undone else edit.steps
-        lessons = sum(step.before.label != step.after.label for step in steps)
+        lessons = imported + sum(step.before.label != step.after.label for step in steps)
         self._database.execute(
             "INSERT INTO edits SELECT ?, ?, labels_taken, ?, ? FROM project WHERE true "
             "ON CONFLICT DO UPDATE SET lessons = excluded.lessons, record = excluded.record",
