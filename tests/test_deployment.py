@@ -273,7 +273,7 @@ def test_a_private_daemon_without_torch_adds_a_class_and_stays_private(here, mon
         wait_until(lambda: read_status(Path("site"))["private_samples"] == 600)
         assert "1 private site" in command("central", "retrain", "central").stdout
         wait_until(lambda: read_status(Path("site"))["release"] == 2)
-    assert "1 updates, the last of the head" in command("edge", "status", "site").stdout
+    assert "updates: 1, the last of the head" in command("edge", "status", "site").stdout
     assert [site()[key] for key in ("private", "samples", "updates")] == [True, 0, 1]
     with Agent.open("site") as reopened:
         assert reopened.schema.classes == ("0", "1", "2", "7")

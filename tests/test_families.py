@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
-from siftline_central.sample_export import export_samples
 
+from siftline_central.exchange.listing import Filter
+from siftline_central.exchange.writing import export_samples
 from siftline_common.learning.model_settings import FAMILIES
 from siftline_common.samples.readers import Dataset, read_data
 from siftline_common.schema import Clips, Column, Images, Sequences, Table
@@ -58,7 +59,7 @@ def test_a_fleet_learns_the_direction_of_motion_and_exports_its_clips(rig, tmp_p
     initial, seen, tested = (moving_squares(n, seed=n) for n in (21, 200, 100))
     fleet = rig(data=initial, training__steps=100, **TINY)
     assert accuracy_after_sending(fleet, seen, tested) >= 0.9
-    export_samples(fleet.store, tmp_path / "clips.npz")
+    export_samples(fleet.store, tmp_path / "clips.npz", Filter())
     exported = read_data(tmp_path / "clips.npz").train.take(slice(20, None))
     assert sorted(map(bytes, exported.inputs)) == sorted(map(bytes, seen.inputs))
 
