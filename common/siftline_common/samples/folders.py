@@ -50,9 +50,7 @@ def read_folder(
     if layout is None and (bits := _deep_bits(reader.deep_peaks)) < 16:
         # Their top 8 bits would be black, or nearly.
         reader.frame, reader.skipped = replace(frame, deep_bits=bits), []
-        reader.notes.append(
-            f"its 16-bit images use only {bits} bits, and are read as such"
-        )
+        reader.notes.append(f"its 16-bit images use only {bits} bits, and are read as such")
         train = reader.read(files, layout)
     if train is None:
         raise InputError(f"none of its images can be read; the first is {reader.skipped[0]}")
