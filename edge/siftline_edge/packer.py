@@ -60,10 +60,11 @@ class Packer:
         audit_places = max(1, self.bytes_each(model) / each)  # audit samples are always lossless
         most = min(self.ready, MAX_SAMPLES, largest_batch(layout, fidelity))
         count = max(1, min(most, int(room_bytes / each)))
+        spare = not self._state.short_of_bytes
         while True:
             audits = self._auditor.due(count, audit_places)
             selected = self._spool.best(count - len(audits))
-            batches, each = _coded(audits, selected, layout, fidelity)
+            batches, each = _coded(audits, selected, layout, fidelity, spare=spare)
             categories = self._unnamed(audits + selected, layout)
             content = encode_parcel(Samples(model.number, batches, categories))
             if len(content) <= room_bytes or count == 1:
@@ -89,7 +90,7 @@ class Packer:
 
 
 def _coded(
-    audits: list[Sample], selected: list[Sample], layout: Layout, fidelity: str
+    audits: list[Sample], selected: list[Sample], layout: Layout, fidelity: str, *, spare: bool
 ) -> tuple[list[Coded], float]:
     """A lossless batch, a lossy one or both, and what a selected sample takes in them."""
     coarse, exact = [], selected
@@ -102,7 +103,7 @@ def _coded(
         if exact:
             rest = list(compress(selected, ~ruined))
             coarse = [Coded.pack(rest, layout, fidelity)] if rest else []
-    fine = [Coded.pack(audits + exact, layout)] if audits or exact else []
+    fine = [Coded.pack(audits + exact, layout, spare=spare)] if audits or exact else []
     size_bytes = sum(b.size_bytes for b in coarse) + sum(
         b.size_bytes * len(exact) / b.count for b in fine
     )

@@ -28,8 +28,7 @@ class Answer(msgspec.Struct, frozen=True, eq=False, gc=False):
 class Observed(msgspec.Struct, eq=False, gc=False):
     """A batch that `model` answered. Its samples have consecutive ids from `first_id`.
 
-    `names` are the ids that the caller gave. Once it is
-    queued, it belongs to the core.
+    `names` are the ids that the caller gave. Once it is queued, it belongs to the core.
     """
 
     model: Model
@@ -44,6 +43,9 @@ class Observed(msgspec.Struct, eq=False, gc=False):
         """No line of Python runs for each sample: a small model would spend its time there."""
         classes, count = self.model.schema.classes, len(self.inputs)
         rows = self.probabilities.copy()  # the caller may write to these; the core reads ours
+        if count == 1:  # setting up for many would take three times as long
+            id_, first = self.names[0] or f"{self.first_id:016x}", rows.argmax()
+            return [Answer(id_, classes[first], rows.item(first), rows[0], self.model.number)]
         numbers = struct.pack(f">{count}q", *range(self.first_id, self.first_id + count))
         ids = numbers.hex(" ", 8).split()
         if any(self.names):

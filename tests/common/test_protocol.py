@@ -70,6 +70,29 @@ def test_a_batch_crosses_the_link_bit_for_bit(layout):
     assert decode_parcel(content).batches[0].unpack(layout) == samples
 
 
+def test_spare_bytes_buy_plain_details_only_where_they_cost_little():
+    for side, plain in ((20, True), (4, False)):
+        pixels = np.random.default_rng(0).integers(256, size=(30, side, side), dtype=np.uint8)
+        samples = [
+            Sample(7 * i, x.tobytes(), "ab"[i % 2], i % 3 or None) for i, x in enumerate(pixels)
+        ]
+        layout = Images((side, side))
+        thrifty, quick = (Coded.pack(samples, layout, spare=spare) for spare in (False, True))
+        assert isinstance(thrifty.details, bytes)
+        assert isinstance(quick.details, list) == plain
+        assert (
+            decode_parcel(encode_parcel(Samples(1, [quick]))).batches[0].unpack(layout) == samples
+        )
+
+
+@pytest.mark.parametrize("details", [[], [1, 0, 0, 0], [1, 0, 0, 0, 0, 0], [1, 0, 1, 0, 0]])
+def test_plain_details_of_the_wrong_length_or_range_are_refused(details):
+    layout = Images((2, 2))
+    batch = Coded.pack([Sample(1, bytes(4), None), Sample(2, bytes(4), None)], layout)
+    with pytest.raises(ProtocolError, match="out of range"):
+        msgspec.structs.replace(batch, details=details).unpack(layout)
+
+
 def test_a_batch_that_inflates_beyond_its_count_is_refused():
     layout = Images((2, 2))
     batch = Coded.pack([Sample(1, bytes(4), None)], layout)

@@ -30,6 +30,9 @@ _FIRST_MEASURING = f"""(SELECT max(first_measuring, coalesce((
     ORDER BY position DESC LIMIT 1 OFFSET {MEASURING_AUDITS - 1}), 0)) FROM project)"""
 MEASURING = f"{_TRUTH} AND position >= {_FIRST_MEASURING}"
 _AT_POSITIONS = "json_each(?) CROSS JOIN samples ON position = value"  # in the order given
+# Naming each source makes a few runs of one index serve. A further index would slow ingest.
+_WITH_LABEL = """samples INDEXED BY samples_source WHERE label = ?1
+    AND labelled_by IN (SELECT labelled_by FROM sample_counts WHERE label = ?1)"""
 _COUNT = (
     "INSERT INTO sample_counts VALUES ({}) "
     "ON CONFLICT DO UPDATE SET count = count + excluded.count;"
@@ -58,7 +61,6 @@ CREATE INDEX samples_centre ON samples (centre_serial) WHERE centre_serial IS NO
 CREATE INDEX samples_audit ON samples (position, site) WHERE audit_level IS NOT NULL;
 CREATE INDEX samples_truth ON samples (position) WHERE {_TRUTH};
 CREATE INDEX samples_selected ON samples (label IS NOT NULL) WHERE audit_level IS NULL;
-CREATE INDEX samples_label ON samples (label) WHERE label IS NOT NULL;
 CREATE INDEX samples_source ON samples (label, labelled_by) WHERE label IS NOT NULL;
 CREATE INDEX samples_site ON samples (site, label, labelled_by) WHERE label IS NOT NULL;
 CREATE TABLE deleted (site INTEGER NOT NULL, id INTEGER NOT NULL, UNIQUE (site, id));
@@ -258,14 +260,12 @@ class SampleStore:
 
     def with_label(self, label: str, spans: list[tuple[int, int]]) -> Array:
         """Positions that are above the first number of a span, and at most its second."""
-        return self._positions(
-            "json_each(?) CROSS JOIN samples INDEXED BY samples_label WHERE label = ? "
-            "AND position > CAST(key AS INTEGER) AND position <= value",
-            [json.dumps(dict(spans)), label],
-        )
+        within = "position > CAST(key AS INTEGER) AND position <= value"
+        source = f"json_each(?2) CROSS JOIN {_WITH_LABEL} AND {within}"
+        return np.sort(self._positions(source, [label, json.dumps(dict(spans))]))
 
     def latest_with_label(self, label: str, count: int) -> Array:
-        source = "(SELECT position FROM samples WHERE label = ? ORDER BY position DESC LIMIT ?)"
+        source = f"(SELECT position FROM {_WITH_LABEL} ORDER BY position DESC LIMIT ?2)"
         return self._positions(source, [label, count])
 
     def from_site(self, site: int, after: int = 0, until: int = 2**62) -> Array:

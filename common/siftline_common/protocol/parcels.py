@@ -18,6 +18,7 @@ from siftline_common.schema import MAX_CLASSES, MAX_LABEL_CHARACTERS, Layout, fr
 from siftline_common.site_settings import LOSSLESS
 
 MAX_SAMPLES = 4096  # in one batch
+_LEEWAY = 0.03  # of a batch's bytes, for its codec and again for its details
 
 Label = Annotated[str, Meta(min_length=1, max_length=MAX_LABEL_CHARACTERS)]
 
@@ -35,14 +36,14 @@ class Sample(msgspec.Struct, frozen=True, gc=False):
 class Coded(Message, frozen=True):
     """Samples in id order, at one fidelity.
 
-    `details` codes three runs of integers: each id less the one before, each label's position in
-    `label_names`, and each audit level plus one, or 0.
+    `details` is three runs of integers, plain or coded: each id less the one before, each label's
+    position in `label_names`, and each audit level plus one, or 0.
     """
 
     count: Annotated[int, Meta(ge=1, le=MAX_SAMPLES)]
     first_id: Count
     label_names: Annotated[list[Label | None], Meta(max_length=MAX_SAMPLES)]
-    details: bytes
+    details: bytes | Annotated[list[Count], Meta(max_length=3 * MAX_SAMPLES)]
     codec: int
     data: bytes
 
@@ -51,7 +52,15 @@ class Coded(Message, frozen=True):
         return len(self.details) + len(self.data)
 
     @classmethod
-    def pack(cls, samples: Sequence[Sample], layout: Layout, fidelity: str = LOSSLESS) -> "Coded":
+    def pack(
+        cls,
+        samples: Sequence[Sample],
+        layout: Layout,
+        fidelity: str = LOSSLESS,
+        *,
+        spare: bool = False,
+    ) -> "Coded":
+        """With bytes to `spare`, a few per cent more may halve the coordinator's work."""
         samples = sorted(samples, key=lambda sample: sample.id)
         names = {name: i for i, name in enumerate(dict.fromkeys(s.label for s in samples))}
         details = [
@@ -60,34 +69,29 @@ class Coded(Message, frozen=True):
             *(0 if s.audit_level is None else s.audit_level + 1 for s in samples),
         ]
         inputs = from_bytes(layout, b"".join(sample.raw for sample in samples))
-        return cls(
-            len(samples),
-            samples[0].id,
-            list(names),
-            pack_integers(np.array(details), _runs(len(samples))),
-            *codec.encode(inputs, layout, fidelity),
-        )
+        number, data = codec.encode(inputs, layout, fidelity, leeway := _LEEWAY * spare)
+        plain = len(msgspec.msgpack.encode(details)) <= leeway * len(data)
+        packed = details if plain else pack_integers(np.array(details), _runs(len(samples)))
+        return cls(len(samples), samples[0].id, list(names), packed, number, data)
 
     def unpack(self, layout: Layout) -> list[Sample]:
-        details = unpack_integers(self.details, _runs(self.count))
-        steps, labels, levels = (
-            run.tolist() for run in np.split(details, [self.count - 1, -self.count])
-        )
-        ids = list(itertools.accumulate(steps, initial=self.first_id))
+        details, count = self.details, self.count
+        if not isinstance(details, list):
+            details = unpack_integers(details, _runs(count)).tolist()
+        ids = list(itertools.accumulate(details[: count - 1], initial=self.first_id))
+        labels, levels = details[count - 1 : -count], details[-count:]
         if (
-            details.min() < 0
+            len(details) != sum(_runs(count))
+            or min(details) < 0
             or ids[-1] >= 2**63
             or max(labels) >= len(self.label_names)
             or max(levels) > 64
         ):
             raise ProtocolError("the ids, labels or audit levels of a batch are out of range")
-        inputs, fidelity = codec.decode(self.codec, self.data, layout, self.count)
-        return [
-            Sample(
-                id_, row.tobytes(), self.label_names[label], level - 1 if level else None, fidelity
-            )
-            for id_, row, label, level in zip(ids, inputs, labels, levels, strict=True)
-        ]
+        inputs, fidelity = codec.decode(self.codec, self.data, layout, count)
+        raws, names = map(np.ndarray.tobytes, inputs), map(self.label_names.__getitem__, labels)
+        drawn = [level - 1 if level else None for level in levels]
+        return list(map(Sample, ids, raws, names, drawn, itertools.repeat(fidelity)))
 
 
 def _runs(count: int) -> list[int]:
