@@ -10,12 +10,13 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
-from speed_rig import SENDING, SHARE, Bench, centre, wait_until
+import psutil
+from speed_rig import SENDING, SHARE, Bench, Centre, wait_until
 
 from siftline_central.project import open_store, read_settings
 from siftline_common.release.manifest import INPUT
@@ -28,7 +29,7 @@ _BATCH = 64
 @contextmanager
 def live_agent(project: Path) -> Iterator[Agent]:
     with (
-        centre(project, SENDING) as live,
+        Centre(project, SENDING) as live,
         Agent.open(live.scratch / "site", live.invite("site")) as agent,
     ):
         agent.wait_for_model(timeout=120)
@@ -77,24 +78,32 @@ def agent_figures(bench: Bench) -> dict:
 
 
 def thread_figures(bench: Bench) -> dict:
-    """Samples a second by the wall clock, from one caller and from one for each core."""
+    """Samples a second by the wall clock, with the whole process held to one core and to two."""
     project, (images, _) = bench.mnist_project(), bench.mnist()
-    cores, figures = len(os.sched_getaffinity(0)), {}
-    count = 12_800 if bench.quick else 25_600
+    cores, figures = sorted(os.sched_getaffinity(0)), {}
     with live_agent(project) as agent:
-        for name, size in (("batch", _BATCH), ("single", 1)):
-            rates = {1: [], cores: [], 8 * cores: []}
-            for _, callers in itertools.product(range(3), rates):
+        for name, size, count in (("batch", _BATCH, 38_400), ("single", 1, 12_800)):
+            rates = {(1, 1): [], (1, 2): [], (2, 1): [], (2, 2): [], (2, 8): []}
+            for _, (held, callers) in itertools.product(range(2 if bench.quick else 5), rates):
+                _hold_to(cores[:held])
                 answer = functools.partial(_answer, agent, size, labels=None)
                 with ThreadPoolExecutor(callers) as threads:
                     began = time.perf_counter()
                     list(threads.map(answer, np.array_split(images[:count], callers)))
                     agent.flush()
-                    rates[callers].append(count / (time.perf_counter() - began))
+                    rates[held, callers].append(count / (time.perf_counter() - began))
                 drain(agent)
-            figures |= {f"{name}_per_s_{n}_callers": max(each) for n, each in rates.items()}
-            figures[f"{name}_threads_speedup"] = max(rates[cores]) / max(rates[1])
-    return figures | {"cores": cores}
+            rate = {key: np.median(each) for key, each in rates.items()}
+            figures[f"{name}_per_s"] = {f"{k}_cores_{n}_callers": r for (k, n), r in rate.items()}
+            figures[f"{name}_cores_speedup"] = rate[2, 2] / rate[1, 2]
+    _hold_to(cores)
+    return figures
+
+
+def _hold_to(cores: list[int]) -> None:
+    for thread in psutil.Process().threads():
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(thread.id, cores)
 
 
 def _answer(agent: Agent, size: int, images: np.ndarray, labels: np.ndarray | None) -> None:

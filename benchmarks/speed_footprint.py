@@ -1,0 +1,81 @@
+"""Memory, idle CPU and starting times, each of a process of its own."""
+
+import subprocess
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+import numpy as np
+from speed_rig import (
+    SENDING,
+    SHARE,
+    Bench,
+    Centre,
+    command,
+    idle_percent,
+    peak_mb,
+    running,
+    timed,
+    wait_until,
+)
+
+import siftline_central.cli
+import siftline_edge.cli
+import siftline_sim.cli
+from siftline_edge.sources.counts import read_counts
+from siftline_edge.status import read_status
+
+_ROLES = {"edge": siftline_edge.cli, "central": siftline_central.cli, "sim": siftline_sim.cli}
+_SOURCE = """
+import numpy
+def stream(feed):
+    with open(__file__ + ".raw", "rb") as file:
+        while len(pixels := numpy.fromfile(file, numpy.uint8, 64 * 28 * 28)):
+            feed.predict_batch(pixels.reshape(-1, 28, 28))
+"""
+
+
+def footprint_figures(bench: Bench) -> dict:
+    """The daemon answers all of MNIST at full speed, and then idles. Starts find its spool full.
+
+    It reads a batch at a time. `--replay` would hold the whole file, as in the part `interfaces`.
+    """
+    with Centre(bench.mnist_project(), SENDING) as live:
+        site, source, (images, _) = live.scratch / "site", live.scratch / "own.py", bench.mnist()
+        source.write_text(_SOURCE)
+        images.tofile(f"{source}.raw")
+        run = command("edge", "run", site, "--invite", live.invite("site"))
+        with running([*run, "--source", f"{source}:stream"], live.scratch / "log") as daemon:
+            wait_until(lambda: read_counts(site))
+            wait_until(
+                lambda: read_status(site)["acknowledged"] >= SHARE * len(images) - 1, poll_s=0.2
+            )
+            idle, rss_mb = idle_percent(daemon, 5 if bench.quick else 30), peak_mb(daemon)
+        np.savez(one := live.scratch / "one.npz", x_train=images[:1], y_train=[0])
+        starts = [_first_prediction_s(site, one) for _ in range(5)]
+    helps = {path: min(timed(command(*path, "--help")) for _ in range(2)) for path in _commands()}
+    return {
+        "edge_rss_mb": rss_mb,
+        "idle_cpu_percent": idle,
+        "first_prediction_s": np.median(starts),
+        "help_commands": len(helps),
+        "help_s": max(run.wall_s for run in helps.values()),
+    }
+
+
+def _first_prediction_s(site: Path, data: Path) -> float:
+    """From before the daemon's Python starts, until it has printed an answer."""
+    run = command("edge", "run", site, "--replay", data, "--predictions", "-")
+    began = time.perf_counter()
+    with subprocess.Popen(run, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as daemon:
+        answer, taken_s = daemon.stdout.readline(), time.perf_counter() - began
+        daemon.terminate()
+    assert b"probabilities" in answer
+    return taken_s
+
+
+def _commands() -> Iterator[tuple[str, ...]]:
+    for role, module in _ROLES.items():
+        yield (role,)
+        yield from ((role, name) for name in module.main.list_commands(click.Context(module.main)))
