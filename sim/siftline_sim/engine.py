@@ -55,9 +55,7 @@ def simulate(
         with project.open_store(deployment.folder) as store:
             with closing(fleet):
                 # Only the recorder is given the test data.
-                recorder = Recorder(
-                    scenario, plan, data, store, fleet.views(), deployment.load_model
-                )
+                recorder = Recorder(scenario, plan, data, store, fleet.views(), deployment)
                 _Feeder(scenario, plan, fleet, store, recorder).run(progress)
                 outcome = recorder.outcome(fleet.views(), fleet.zero_s)
             check_stores(deployment, store, plan, recorder.row_of)

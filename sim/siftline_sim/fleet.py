@@ -1,6 +1,7 @@
 """What a run needs of a fleet, be it virtual or live."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -14,7 +15,8 @@ from siftline_common.schema import Array
 from siftline_edge.allowance import LIMIT_REACHED
 from siftline_edge.predictor import Answer
 from siftline_edge.settings import AgentSettings
-from siftline_edge.state import Counters
+from siftline_edge.shelf import Shelf
+from siftline_edge.state import Counters, open_site
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,13 @@ class Deployment:
     site_folders: dict[str, Path]
     agent_settings: AgentSettings
     load_model: ModelLoader  # shared, so that a backbone sees each sample once in a run
+
+    def served(self, site: int) -> bytes:
+        """The ONNX file that a site serves, from its own disk."""
+        folder = list(self.site_folders.values())[site]
+        with closing(open_site(folder, None, durable=False)) as database:
+            shelf = Shelf(database)
+            return shelf.get(shelf.served()[0]) or b""
 
 
 class SiteView(msgspec.Struct, frozen=True):

@@ -11,7 +11,6 @@ from siftline_common.release.manifest import digest_of
 from siftline_common.release.runtime import Model
 from siftline_common.site_settings import LOSSLESS, SiteSettings
 from siftline_edge.allowance import LIMIT_REACHED
-from siftline_edge.shelf import Shelf
 from siftline_edge.state import load_state, open_site
 from siftline_sim.fleet import Deployment, SiteView
 from siftline_sim.plan import Plan
@@ -68,11 +67,16 @@ class BudgetMeter:
 
 
 def check_issued(store: Store, site: str, model: Model) -> None:
-    """At each swap. A slow site may finish a download after the store has let the release go."""
-    if model.number in store.history.numbers():
-        release = store.history.release(model.number)
+    """At each swap."""
+    _check_release(store, site, model.number, model.digest)
+
+
+def _check_release(store: Store, site: str, number: int, digest: bytes) -> None:
+    """A site that is slow, or out of bytes, may serve a release that the store has let go."""
+    if number in store.history.numbers():
+        release = store.history.release(number)
         require(
-            release.standing in _ONCE_ISSUED and model.digest == release.offer.digest,
+            release.standing in _ONCE_ISSUED and digest == release.offer.digest,
             f"{site} serves a model that was never issued",
         )
 
@@ -118,8 +122,6 @@ def check_stores(
         with closing(open_site(folder, None, durable=False)) as database:
             state = load_state(database)
             acknowledged = database.execute("SELECT id FROM sent WHERE parcel IS NULL").fetchall()
-            shelf = Shelf(database)
-            onnx = shelf.get(shelf.served()[0]) or b""
         counters = state.counters
         require(
             all((site, id_) in stored for (id_,) in acknowledged)
@@ -130,8 +132,4 @@ def check_stores(
         require(counters.sent <= settings.share * counters.seen + 1e-3, f"{name} overran its share")
         limit_bytes = deployment.agent_settings.uplink_limit_bytes
         require(counters.uplink_bytes <= limit_bytes, f"{name} overran its uplink limit")
-        release = store.history.release(state.release or 0)
-        require(
-            release.standing in _ONCE_ISSUED and digest_of(onnx) == release.offer.digest,
-            f"{name} serves a model that was never issued",
-        )
+        _check_release(store, name, state.release or 0, digest_of(deployment.served(site)))

@@ -13,6 +13,8 @@ import numpy as np
 from siftline_central.training.own_data import image_size
 from siftline_common.config import suggest
 from siftline_common.errors import InputError
+from siftline_common.samples.cells import list_names
+from siftline_common.samples.labels import respelled
 from siftline_common.samples.readers import Data, Dataset, class_names, read_data
 from siftline_common.schema import Array, in_time_order
 from siftline_sim import drifts
@@ -54,6 +56,9 @@ def read_scenario_data(scenario: Scenario) -> Data:
     test = other.test or other.train
     if not any(test.labels):
         raise InputError(f"{scenario.test}: the test data has no labels")
+    classes = class_names(data.train.labels)
+    if untaught := sorted(set(filter(None, respelled(test.labels, classes))) - set(classes)):
+        other.notes.append(f"these classes have test samples only: {list_names(untaught)}")
     return Data(data.train, test, data.skipped + other.skipped, data.notes + other.notes)
 
 

@@ -11,14 +11,13 @@ from siftline_central.store.database import Store
 from siftline_central.store.journal import Kind
 from siftline_central.store.samples import Stored
 from siftline_common.metric import Metric
-from siftline_common.release.runtime import ModelLoader
 from siftline_common.release.scoring import answers, score_answers
 from siftline_common.samples import codec
 from siftline_common.samples.readers import Data
 from siftline_common.schema import Array, from_bytes, sample_bytes
 from siftline_common.site_settings import LOSSLESS
 from siftline_sim.chronicle import Chronicle
-from siftline_sim.fleet import Answered, SiteView
+from siftline_sim.fleet import Answered, Deployment, SiteView
 from siftline_sim.plan import Plan
 from siftline_sim.results import Exhibit, Outcome, Result, Round, SiteResult, Stretch
 from siftline_sim.scenario import Scenario
@@ -41,14 +40,16 @@ class Recorder:
         data: Data,
         store: Store,
         views: list[SiteView],
-        load_model: ModelLoader,
+        deployment: Deployment,
     ) -> None:
         """`views` shows the fleet at the moment when every site has its first release."""
         self._scenario = scenario
         self._plan = plan
         self._data = data
         self._store = store
-        self._model = functools.lru_cache(maxsize=4)(lambda n: load_model(store.history.model(n)))
+        self._deployment = deployment
+        self._views = views
+        self._model = functools.lru_cache(maxsize=4)(lambda n: deployment.load_model(self._onnx(n)))
         first = store.history.release(1)
         self._metric, self._classes = first.metric, first.classes
         self._tested = functools.cache(self._test)
@@ -66,7 +67,7 @@ class Recorder:
         self.row_of.update(zip(keys, rows.tolist(), strict=True))
 
     def note_fleet(self, time_s: float, views: list[SiteView]) -> None:
-        chronicle = self._chronicle
+        self._views, chronicle = views, self._chronicle
         chronicle.read()
         reached, serving = min(chronicle.reached(view.release or 0) for view in views)
         if len(self._rounds) > reached:
@@ -159,8 +160,13 @@ class Recorder:
             oracle_retrains_s=oracle_retrains_s,
         )
         title = Path(scenario.data).name or scenario.data
-        model = self._store.history.model(worst)
-        return Outcome(title, result, model, plan.stream.layout, self._gallery())
+        return Outcome(title, result, self._onnx(worst), plan.stream.layout, self._gallery())
+
+    def _onnx(self, release: int) -> bytes:
+        if release in self._store.history.numbers():
+            return self._store.history.model(release)
+        # A site that is cut off, or out of bytes, may serve what the store has let go.
+        return self._deployment.served([view.release for view in self._views].index(release))
 
     def _test(self, release: int) -> _Marks:
         if (test := self._data.test) is None:

@@ -7,11 +7,13 @@ import pytest
 from siftline_central.store.samples import SampleStore
 from siftline_common.budget import TokenBucket
 from siftline_common.errors import InputError
+from siftline_common.release.runtime import Model
+from siftline_common.release.scoring import score
 from siftline_common.samples.readers import Data, Dataset
 from siftline_edge.updates import Updates
 from siftline_sim.engine import simulate
 from siftline_sim.invariants import InvariantError
-from siftline_sim.plan import make_plan
+from siftline_sim.plan import make_plan, read_scenario_data
 from siftline_sim.scenario import load_scenario
 from tests.rigs import points, scenario
 
@@ -60,6 +62,16 @@ def test_uplink_is_a_hard_total_that_accrues_evenly():
     result = run(uplink="16kB", rounds=4)
     assert 0.85 * 16_000 < result.uplink_bytes <= 16_000
     assert result.rounds[2].uplink_bytes == pytest.approx(8000, abs=2000)
+
+
+def test_a_site_may_end_on_a_release_that_the_store_has_let_go(monkeypatch):
+    monkeypatch.setattr("siftline_central.store.history.KEPT_RELEASES", 2)
+    monkeypatch.setattr("siftline_central.store.records.Rollout.needed", frozenset())
+    chosen = scenario(sites=1, rounds=4, agent__uplink_limit="4kB", **SMALL)
+    outcome = simulate(chosen, make_plan(DATA.train, chosen), DATA)
+    model, result = Model(outcome.model), outcome.result
+    assert model.number == result.sites[0].release < result.release
+    assert result.accuracy == score(model, DATA.test.inputs, DATA.test.labels)
 
 
 def test_all_sends_everything_whatever_the_limit():
@@ -154,6 +166,13 @@ def test_a_scenario_files_paths_are_its_own_and_options_outrank_it(tmp_path):
 def test_a_scenario_that_cannot_run_says_why(options, message):
     with pytest.raises(InputError, match=message):
         run(**options)
+
+
+def test_test_data_with_other_names_for_the_classes_is_pointed_out(tmp_path):
+    (tmp_path / "a.csv").write_text("x,y\n1,ok\n2,dent\n")
+    (tmp_path / "b.csv").write_text("x,y\n1,OK\n2,dented\n")
+    chosen = scenario(data=f"{tmp_path}/a.csv", test=f"{tmp_path}/b.csv", label="y")
+    assert read_scenario_data(chosen).notes == ["these classes have test samples only: dented"]
 
 
 def test_noise_changes_that_share_of_labels_and_skew_makes_sites_uneven():
