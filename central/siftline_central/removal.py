@@ -16,7 +16,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from siftline_central.exchange.contents import note_deleted
 from siftline_central.fleet import Fleet
+from siftline_central.forgetting import NameSweep
 from siftline_central.logbook import moment
 from siftline_central.retention import Retention, RetentionSettings
 from siftline_central.store.caches import discard_features
@@ -31,7 +33,7 @@ from siftline_common.site_settings import UNLIMITED
 log = logging.getLogger(__name__)
 INITIAL_NAME = "initial"  # stands for the site of what `init` and `import` were given
 _NAME = "removal"
-_PAGE_SAMPLES, _PAGE_BYTES = 1000, 4_000_000
+_PAGE_SAMPLES, _PAGE_BYTES = 5000, 8_000_000
 _CHECK_S, _STEP_S, _SCRUB_AGAIN_S = 5.0, 0.1, 1.0
 _SCRUB_AGED_S = 86_400.0  # samples age all the time, and the cache is dear to fill again
 _QUICK_REWRITE_BYTES = 100_000_000  # ingest waits meanwhile
@@ -60,9 +62,10 @@ class Ledger(msgspec.Struct):
 
 @dataclass
 class _Deletion:
-    command: int
+    command: int  # or 0, if it only tidies up after samples that have aged
     positions: Array  # that are still to go
     count: int = 0
+    names: NameSweep | None = None
     done: bool = False  # it is answered in the step after, so that the scrub comes first
 
 
@@ -99,6 +102,9 @@ class Removal:
             site = site_number(self._store, command.site)
             positions = np.concatenate([positions, self._store.samples.from_site(site)])
             self._store.updates.drop(site)
+            # Half a parcel holds samples too, and a site that is gone never completes it.
+            query = "DELETE FROM pieces WHERE site = ? AND data IS NOT NULL"
+            self._store.transaction.execute(query, [site])
         self._ledger.thorough |= command.thorough
         self._deletions.append(_Deletion(number, np.unique(positions)))
 
@@ -146,23 +152,24 @@ class Removal:
                 self.wake_at = now + _STEP_S
         aged = ledger.age != UNLIMITED and (ledger.dropped_at or 0) > ledger.scrubbed_at
         if aged and not ledger.unscrubbed and wall - ledger.scrubbed_at > _SCRUB_AGED_S:
-            self._want_scrub()
+            self._deletions.append(_Deletion(0, np.zeros(0, np.int64)))
+            self.wake_at = now + _STEP_S
         if ledger != self._saved:
             self._store.journal.remember(_NAME, msgspec.msgpack.encode(ledger))
             self._saved = Ledger.of(self._store)
 
     def _delete(self, deletion: _Deletion) -> None:
         page, deletion.positions = np.split(deletion.positions, [self._page])
+        note_deleted(self._store, page.tolist())
         count = sum(self._remove(page.tolist()).values())
         deletion.count += count
         self._ledger.deleted += count
-        deletion.done = not len(deletion.positions)
-        self._want_scrub()
-        self._scrub_at = -math.inf if deletion.done else math.inf
-
-    def _want_scrub(self) -> None:
+        if not len(deletion.positions):
+            deletion.names = deletion.names or NameSweep(self._store, self._page)
+            deletion.done = deletion.names.step()
         self._ledger.unscrubbed = self._ledger.fragments = True
         self._rewrite_tried = False
+        self._scrub_at = -math.inf if deletion.done else math.inf
 
     def _drop(self, positions: list[int], wall: float) -> None:
         ledger = self._ledger

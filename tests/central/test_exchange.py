@@ -15,10 +15,14 @@ from siftline_central.config import ProjectSettings
 from siftline_central.exchange import importing, label_studio
 from siftline_central.exchange.listing import Filter
 from siftline_central.exchange.writing import export_samples
+from siftline_central.invites import read_site_list
+from siftline_central.store.commands import Import
 from siftline_central.store.database import Identity, Store
+from siftline_central.store.edits import Action, Change, EditSamples, NameClass
 from siftline_central.store.samples import LabelledBy
 from siftline_central.store.sites import Site
 from siftline_common.config import load_settings
+from siftline_common.errors import InputError
 from siftline_common.protocol.parcels import Sample
 from siftline_common.samples import sheets
 from siftline_common.samples.readers import Dataset, read_data
@@ -29,7 +33,7 @@ PIXELS = np.random.default_rng(0).integers(0, 256, (8, 8, 8), dtype=np.uint8)
 TABLE = Table((Column("t"), Column("wind", ("N", "=S"))), "state")
 ROWS = np.array([[-1.5, 1], [np.nan, 0], [1e-7, 0], [3, 1]], np.float32)
 AWKWARD = ["../up", "a/b", "a", "A", "..", "dot.", "crème", "猫", "_unlabelled", "train", "CON"]
-AWKWARD += ["100%", "%41", "é" * 200, "=1+1", "-", "NA", "$x"]
+AWKWARD += ["100%", "%41", "é" * 200, "=1+1", "-", "NA", "$x", "a;=1", "a;'@b"]
 
 
 def make(folder, layout, inputs, labels, classes=("cat", "dog")):
@@ -156,7 +160,8 @@ def test_any_label_survives_as_a_folder_and_as_a_cell(tmp_path):
     assert len({name.casefold() for name in names}) == len(AWKWARD) + 3
     assert not [name for name in names if name[0] == "." or name[-1] == "." or name == "CON"]
     assert set(AWKWARD) - set(read_data(tmp_path / "out").train.labels) == {"é" * 200}
-    assert not [c for row in rows_of(tmp_path / "out.csv") for c in row if c[:1] in tuple("=+-@")]
+    cells = [part for row in rows_of(tmp_path / "out.csv") for c in row for part in c.split(";")]
+    assert not [cell for cell in cells if cell[:1] in tuple("=+-@")]
     for name in ("out", "out.csv"):
         with project.open_store(tmp_path / "odd") as store, store.transaction:
             store.samples.add(0, 0, [Sample(i, b"", x) for i, x in enumerate(AWKWARD)], 0)
@@ -235,6 +240,52 @@ def test_a_deleted_sample_does_not_come_back_with_its_export(tmp_path):
     assert len(labels(tmp_path / "photos")) == 2
     central("delete", "photos", "--site", "gate", "--yes")
     assert json.loads(central("status", "photos", "--json"))["sites"]["gate"]["samples"] == 0
+
+
+def test_a_deleted_sample_does_not_come_back_with_its_original(tmp_path):
+    (tmp_path / "in/cat").mkdir(parents=True)
+    Image.fromarray(PIXELS[7]).save(tmp_path / "in/cat/mine.png")
+    central("import", "photos", "in")
+    central("delete", "photos", "--sample", 5)
+    Image.fromarray(PIXELS[6]).save(tmp_path / "in/cat/next.png")
+    assert "1 samples added, 1 no longer stored" in central("import", "photos", "in")
+    assert "1 samples added, 1 unchanged" in central("import", "photos", "in", "--as-new")
+
+
+def test_what_the_labelling_page_has_deleted_or_added_shows_in_an_export(tmp_path):
+    central("export", "photos", "--samples", "before")
+    project.run_command(tmp_path / "photos", EditSamples([Change(2, Action.DELETE)]))
+    project.run_command(tmp_path / "photos", NameClass("bird"))
+    assert "Wrote 3 samples" in central("export", "photos", "--samples", "after")
+    assert (tmp_path / "after/bird").is_dir()
+    move(max((tmp_path / "before/_unlabelled").iterdir()), "cat")
+    assert "1 no longer stored" in central("import", "photos", "before")
+
+
+def test_a_new_row_takes_no_label_from_an_equal_one(tmp_path):
+    rows = [["t", "wind", "state"], ["3", "=S", "@ok"], ["", "N", "@ok"], ["", "N", "007"]]
+    save(tmp_path / "in.csv", [*rows, ["-", "", ""]])
+    wanted = [(None, None), ("007", "site"), ("@ok", "site"), *[("@ok", "operator")] * 2]
+    for told in ("1 labels set, 1 samples added, 1 unchanged", "0 samples added, 3 unchanged"):
+        assert told in central("import", "table", "in.csv")
+        assert labels(tmp_path / "table") == wanted
+
+
+def test_imported_labels_bring_a_retrain(rig):
+    rig, data = rig(retraining__policy="auto", rounds=None), points(100, seed=1)
+    pairs = list(zip(map(np.ndarray.tobytes, data.inputs), data.labels, strict=True))
+    for first_id, model, decided in ((1000, True, []), (2000, False, ["retrain"])):
+        rig.fleet.command(Import(samples=[(*pair, model) for pair in pairs], first_id=first_id))
+        rig.wait(600)
+        assert rig.decided()[:1] == decided
+
+
+def test_a_list_of_sites_may_have_notes_but_no_hidden_characters(tmp_path):
+    save(tmp_path / "in.csv", [["Site", "Username", "Remarks"], ["Su\u0308d ", "s", "roof"]])
+    assert read_site_list(tmp_path / "in.csv")["Süd"].username == "s"
+    save(tmp_path / "in.csv", [["site", "username"], ["a", "s\0"]])
+    with pytest.raises(InputError, match="line 2: its username holds"):
+        read_site_list(tmp_path / "in.csv")
 
 
 def test_filters_narrow_an_export(tmp_path):
@@ -323,6 +374,20 @@ def test_annotations_come_back_from_label_studio(tmp_path, short):
     assert labels(tmp_path / "photos") == wanted
     (tmp_path / "done.json").write_text(json.dumps(done)[:-9])
     assert "not Label Studio's JSON" in central("import", "photos", "done.json", code=2)
+
+
+def test_a_later_export_from_label_studio_undoes_no_correction(tmp_path):
+    def annotate(folder):
+        central("export", "photos", "--label-studio", folder)
+        task = json.loads((tmp_path / folder / "tasks-1.json").read_text())[1]
+        (tmp_path / "done.json").write_text(json.dumps(task | {"annotations": [annotation("cat")]}))
+        assert "1 labels set" in central("import", "photos", "done.json")
+
+    annotate("first")
+    project.run_command(tmp_path / "photos", EditSamples([Change(2, label="dog", was="cat")]))
+    assert "keep that label: 1" in central("import", "photos", "done.json")
+    assert labels(tmp_path / "photos")[1] == ("dog", "operator")
+    annotate("second")  # whoever did this one saw the correction
 
 
 def test_sequences_go_to_label_studio_as_series(tmp_path):

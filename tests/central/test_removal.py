@@ -12,6 +12,7 @@ from siftline_central.core import CoordinatorCore
 from siftline_central.jobs import plan_job
 from siftline_central.status import read_status
 from siftline_central.store import database
+from siftline_central.store.categories import category_names, note_categories
 from siftline_central.store.commands import Delete
 from siftline_central.store.database import Store
 from siftline_central.store.samples import LabelledBy
@@ -19,9 +20,10 @@ from siftline_central.store.sites import Site
 from siftline_central.training import features
 from siftline_central.training.material import gather
 from siftline_common.config import load_settings
+from siftline_common.protocol.messages import Piece
 from siftline_common.protocol.parcels import Sample
 from siftline_common.samples.readers import Dataset
-from siftline_common.schema import Images
+from siftline_common.schema import Column, Images, Table
 from tests.rigs import points
 
 LAYOUT, DAY = Images((8, 8)), 86_400
@@ -131,6 +133,8 @@ def test_no_file_keeps_the_bytes_of_a_deleted_site(store, monkeypatch, large):
         kept += fill(store, 3, site=2)
     with store.transaction:
         store.samples.label((position, "a" * 40) for position in range(1, 1500, 2))
+        gone.append(random.Random(-1).randbytes(99)[1:])
+        store.sites.add_piece(1, Piece(bytes(8), 0, 1000, gone[-1]))
     (store.folder / features.FILE).write_bytes(gone[0])
     core, number = coordinator(store), store.commands.submit(Delete(site="site-1"))
     with closing(Store(store.folder / database.FILE)) as reader, reader.samples.snapshot():
@@ -146,6 +150,20 @@ def test_no_file_keeps_the_bytes_of_a_deleted_site(store, monkeypatch, large):
     content = b"".join(path.read_bytes() for path in store.folder.iterdir())
     assert sum(raw in content for raw in gone) == 0
     assert all(raw in content for raw in kept)
+
+
+def test_a_categorys_name_goes_with_its_last_sample(tmp_path, monkeypatch):
+    monkeypatch.setattr(removal, "_PAGE_SAMPLES", 2)
+    layout, rows = Table((Column("who", (), 8),), "label"), np.float32([[1]] + [[2]] * 5 + [[3]])
+    nothing = Dataset(layout, rows[:0], np.empty(0, object))
+    project.create_project(tmp_path, nothing, ProjectSettings(), 0, ("a", "b"))
+    with project.open_store(tmp_path) as store:
+        with store.transaction:
+            store.samples.add(0, 1, [Sample(i, x.tobytes(), None) for i, x in enumerate(rows)], 0)
+            note_categories(store, {1: "first driver", 2: "second", 3: "third"})
+        project.run_command(tmp_path, Delete([1, 2]))
+        assert category_names(store) == {2: "second", 3: "third"}
+        assert not any(b"first driver" in path.read_bytes() for path in tmp_path.iterdir())
 
 
 def test_a_repeated_parcel_does_not_revive_a_deleted_sample(rig):

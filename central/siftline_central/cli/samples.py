@@ -79,7 +79,11 @@ def export(
     "--confirm", is_flag=True, help="Take every label as a person's, even one that is as exported."
 )
 @click.option("--model-labelled", is_flag=True, help="A model gave these labels.")
-@click.option("--as-new", is_flag=True, help="Ignore sample ids, as for another project's export.")
+@click.option(
+    "--as-new",
+    is_flag=True,
+    help="Add samples that another project exported, or that were deleted.",
+)
 @click.option("--dry-run", is_flag=True, help="Say what would change, and change nothing.")
 def import_(
     folder: Path,
@@ -109,13 +113,17 @@ def import_(
             f"samples that were relabelled after this export keep that label: {done.kept:,}; "
             "--confirm takes the file's"
         )
+    if done.barred:
+        notes.append(
+            f"samples that equal deleted ones stay out: {done.barred:,}; --as-new adds them again"
+        )
     for note in notes:
         click.echo(f"Note: {note}", err=True)
     counts = [f"{done.labelled:,} labels set", f"{done.added:,} samples added"]
     others = {
         "labels removed": done.cleared,
         "unchanged": done.unchanged + done.kept,
-        "no longer stored": done.gone,
+        "no longer stored": done.gone + done.barred,
         "unreadable": done.unreadable,
     }
     counts += [f"{count:,} {what}" for what, count in others.items() if count]

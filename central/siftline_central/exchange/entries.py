@@ -3,12 +3,13 @@
 import functools
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import unquote
 
 import numpy as np
 
-from siftline_central.exchange.ids import MODEL_LABELLED, SampleId, Stamp
+from siftline_central.exchange.ids import MODEL_LABELLED, SampleId, Stamp, label_hash
 from siftline_central.exchange.writing import BY, ID, STAMP, WAS, label_column
 from siftline_common.errors import InputError
 from siftline_common.samples.cells import is_missing, list_names, read_number
@@ -20,11 +21,11 @@ from siftline_common.samples.tables import cell_labels, find_column, sheet_input
 from siftline_common.schema import Array, Images, Layout, Table
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     """`untouched` is whether the label is as it was exported, or None if that is not known.
 
-    `sample` gives the prepared sample, where the file holds it.
+    `sample` gives the prepared sample, where the file holds it. `exported` is the hash of the label
+    that it had at the export.
     """
 
     place: str
@@ -33,6 +34,7 @@ class Entry:
     untouched: bool | None = None
     model_labelled: bool = False
     sample: Callable[[], Array] | None = None
+    exported: str | None = None
 
     @classmethod
     def stamped(
@@ -40,10 +42,9 @@ class Entry:
     ) -> "Entry":
         if (stamp := Stamp.find(text)) is None:
             return cls(place, label, sample=sample)
-        untouched = stamp.had(label)
-        return cls(
-            place, label, stamp.id, untouched, stamp.model_labelled and bool(untouched), sample
-        )
+        untouched = None if stamp.label_hash is None else stamp.label_hash == label_hash(label)
+        model_labelled = stamp.model_labelled and bool(untouched)
+        return cls(place, label, stamp.id, untouched, model_labelled, sample, stamp.label_hash)
 
 
 class UnreadableImageError(InputError):
@@ -141,7 +142,7 @@ class _Page:
         ids, makers = self._texts(self._ids), self._texts(find_column(BY, self._names))
         labels, exported = self._label_cells(self._labels), self._label_cells(was_place)
         for row, (line, text, label) in enumerate(zip(lines, ids, labels, strict=True)):
-            stamp = Stamp.find(text)
+            stamp = Stamp.find(text) if text else None
             if stamp is None and (text.strip() or not self._holds_samples):
                 raise InputError(
                     f"line {line}: {text[:40]!r} is not a sample id, as `export` writes"
@@ -149,6 +150,8 @@ class _Page:
             untouched = None if was_place is None or stamp is None else label == exported[row]
             if label and label not in self._known and is_missing(label):
                 label, untouched = None, None  # a failed look-up must not take a label away
+            if not (stamp or label) and np.isnan(self._inputs[row]).all():
+                continue  # as a row of dashes, or of units that only the other columns have
             yield Entry(
                 f"line {line}",
                 label,
@@ -156,6 +159,7 @@ class _Page:
                 untouched,
                 makers[row].strip().lower() == MODEL_LABELLED and untouched is not False,
                 functools.partial(self._sample, row) if self._holds_samples else None,
+                None if was_place is None else label_hash(exported[row]),
             )
 
     def _texts(self, place: int | None) -> list[str]:
@@ -172,9 +176,14 @@ class _Page:
         return [labels[code] for code in column.codes.tolist()]
 
     def _restored(self, label: str) -> str:
-        """A spreadsheet saves the class 007 as 7, and 0.50 as 0.5 or 0,5."""
+        """A spreadsheet saves the class 007 as 7, and 0.50 as 0.5 or 0,5.
+
+        Label Studio's own CSV has the names as its config spells them.
+        """
         if label in self._known or not re.search(r"\d", label):
             return label
+        if unquote(label) in self._known:
+            return unquote(label)
         number = read_number(label, "," if "," in label else ".")
         equal = [name for name in self._known if number == read_number(name, ".")]
         return equal[0] if number is not None and len(equal) == 1 else label

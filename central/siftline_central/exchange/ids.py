@@ -7,6 +7,7 @@ A *stamp* is an id and a hash of the label at the time, for files that have no r
 import can tell what a person has changed from what merely came back.
 """
 
+import functools
 import hashlib
 import re
 from typing import NamedTuple
@@ -37,7 +38,7 @@ class Stamp(NamedTuple):
 
     @classmethod
     def of(cls, id_: SampleId, label: str | None, *, model_labelled: bool) -> "Stamp":
-        return cls(id_, _hash(label or "")[:6], model_labelled)
+        return cls(id_, label_hash(label), model_labelled)
 
     @classmethod
     def find(cls, text: str) -> "Stamp | None":
@@ -50,12 +51,13 @@ class Stamp(NamedTuple):
             return None
         return cls(SampleId(found[1], int(found[2]), found[3]), found[4], bool(found[5]))
 
-    def had(self, label: str | None) -> bool | None:
-        """Whether the sample was exported with this label. None if the stamp does not say."""
-        return None if self.label_hash is None else self.label_hash == _hash(label or "")[:6]
-
     def __str__(self) -> str:
         return f"{self.id}.{self.label_hash}" + f".{MODEL_LABELLED}" * self.model_labelled
+
+
+@functools.lru_cache(4096)
+def label_hash(label: str | None) -> str:
+    return _hash(label or "")[:6]
 
 
 def _hash(text: str) -> str:

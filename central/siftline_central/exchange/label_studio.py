@@ -100,7 +100,7 @@ def _tasks(store: Store, wanted: Filter) -> Iterator[bytes]:
                 predictions[each.id] = guess | {"score": round(float(chances.max()), 4)}
         for each in page:
             data = {
-                ID: str(each.id),
+                ID: str(each.stamp),
                 "site": each.site,
                 _OBJECT: _shown(layout, each.sample, names),
             }
@@ -186,7 +186,8 @@ def annotation_entries(path: Path, notes: list[str]) -> Iterator[Entry]:
         given.setdefault(stamp, (number, set()))[1].update(filter(None, labels))
     for stamp, (number, chosen) in given.items():
         label = min(chosen) if len(chosen) == 1 else None
-        yield Entry(f"task {number}", label, stamp.id, untouched=False if label else None)
+        untouched = False if label else None
+        yield Entry(f"task {number}", label, stamp.id, untouched, exported=stamp.label_hash)
     if count := sum(not chosen for _, chosen in given.values()):
         notes.append(f"tasks without a choice in {_CONTROL!r} change nothing: {count:,}")
     if split := [number for number, chosen in given.values() if len(chosen) > 1]:

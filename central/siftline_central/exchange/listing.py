@@ -7,12 +7,15 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from siftline_central.exchange.ids import MODEL_LABELLED, SampleId, Stamp
+from siftline_central.labelling.classes import offered_classes
 from siftline_central.removal import INITIAL_NAME, site_number
 from siftline_central.store.database import Store
+from siftline_central.store.edits import Mark
 from siftline_central.store.samples import LabelledBy
 from siftline_common.config import suggest
 from siftline_common.errors import InputError
@@ -47,8 +50,7 @@ class Filter:
     last: int | None = None
 
 
-@dataclass(frozen=True)
-class Listed:
+class Listed(NamedTuple):
     id: SampleId
     site: str
     received_at: float
@@ -64,12 +66,12 @@ class Listed:
 
 
 def known_labels(store: Store) -> tuple[str, ...]:
-    """The classes, and then labels that are no class yet."""
-    classes = store.history.newest().classes if store.history.numbers() else ()
+    """The classes, also those that people have added, and then labels that are no class yet."""
+    classes = offered_classes(store) if store.history.numbers() else ()
     return tuple(dict.fromkeys([*classes, *store.samples.labels()]))
 
 
-def is_stored(store: Store, id_: SampleId) -> bool:
+def _is_stored(store: Store, id_: SampleId) -> bool:
     query = "SELECT site, id FROM samples WHERE position = ?"
     found = store.transaction.execute(query, [id_.position]).fetchone()
     return bool(found) and id_ == SampleId.of(store.identity.project, id_.position, *found)
@@ -80,7 +82,7 @@ def stored_position(store: Store, text: str) -> int:
     if stamp := Stamp.find(text):
         if stamp.id.project != store.identity.project:
             raise InputError(f"{text} is a sample of another project")
-        position, found = stamp.id.position, is_stored(store, stamp.id)
+        position, found = stamp.id.position, _is_stored(store, stamp.id)
     elif re.fullmatch(r"[0-9]{1,18}", text):
         position, found = int(text), len(store.samples.present(np.array([int(text)]))) > 0
     else:
@@ -130,6 +132,7 @@ def _source(store: Store, wanted: Filter) -> tuple[str, dict[str, object]]:
         if label not in known:
             raise InputError(f"--class: there is no class {label!r}; {suggest(label or '', known)}")
     terms = ["position > :after AND position <= :until", *(_KINDS[k] for k in wanted.kinds)]
+    terms += [f"position NOT IN (SELECT position FROM marks WHERE mark = '{Mark.DELETED}')"]
     terms += ["site IN (SELECT value FROM json_each(:sites))"] * bool(wanted.sites)
     terms += ["label IN (SELECT value FROM json_each(:labels))"] * bool(labels)
     return f"samples NOT INDEXED WHERE {' AND '.join(terms)}", {

@@ -1,6 +1,7 @@
 """Stored samples and labels, written out in forms that Siftline reads again."""
 
 import csv
+import functools
 import itertools
 import json
 import math
@@ -103,6 +104,7 @@ def _write_csv(
     store: Store, listed: Iterator[Listed], path: Path, columns: tuple[Column, ...] = ()
 ) -> int:
     names, count = category_names(store), 0
+    text, when = functools.lru_cache(4096)(text_cell), functools.lru_cache(1)(moment)
     header = [ID, *(column.name for column in columns), label_column(store.identity.layout), BY]
     header += [f"{OWN_PREFIX}site", f"{OWN_PREFIX}received", WAS]
     with path.open("w", encoding="utf-8-sig", newline="") as file:
@@ -110,11 +112,11 @@ def _write_csv(
         writer.writerow(map(text_cell, header))
         for each in listed:
             cells = [
-                cell_of(c, value, names) for c, value in zip(columns, each.sample, strict=False)
+                cell_of(c, value, names) if c.categories is None else text(cell_of(c, value, names))
+                for c, value in zip(columns, each.sample, strict=False)
             ]
-            label, received = each.label or "", moment(each.received_at) or ""
-            row = [str(each.id), *cells, label, each.labelled_by, each.site, received, label]
-            writer.writerow(map(text_cell, row))
+            label, site, at = text(each.label or ""), text(each.site), when(each.received_at)
+            writer.writerow([each.id, *cells, label, each.labelled_by, site, at, label])
             count += 1
     return count
 
