@@ -19,10 +19,13 @@ from siftline_common.errors import InputError
 from siftline_common.protocol.framing import Broker
 from siftline_common.protocol.invite import FirstModel, Invite
 from siftline_common.protocol.sealing import KEY_BYTES, public_key_of
+from siftline_common.samples.labels import tidy
 from siftline_common.samples.sheets import read_sheet
 
 _MAX_NAME_CHARACTERS = 100
 _COLUMNS = ("site", *(field.name for field in fields(Credentials)))
+# Any other is refused: with its login under a wrong heading, a site would get the coordinator's.
+_FOR_PEOPLE = ("comment", "description", "location", "note", "remark")
 
 
 def new_site(name: str) -> AddSite:
@@ -104,12 +107,16 @@ def read_site_list(path: Path) -> dict[str, Credentials]:
         if "site" not in columns:
             raise InputError(f"it needs a header with site, and any of {', '.join(_COLUMNS[1:])}")
         for name, column in columns.items():
-            if name not in _COLUMNS and any(map(str.strip, column.texts)):
-                raise InputError(f"unknown column {column.name!r}; {suggest(name, _COLUMNS)}")
+            known = name in _COLUMNS or name.removesuffix("s") in _FOR_PEOPLE
+            if not known and any(map(str.strip, column.texts)):
+                hint = suggest(name, (*_COLUMNS, "notes"))
+                raise InputError(f"unknown column {column.name!r}; {hint}")
         wanted = {}
         for row, line in enumerate(columns["site"].lines):
             cells = {n: c.texts[c.codes[row]].strip() for n, c in columns.items() if n in _COLUMNS}
-            if not (site := cells.pop("site")) or site in wanted:
+            if odd := [n for n, cell in cells.items() if n != "site" and not cell.isprintable()]:
+                raise InputError(f"line {line}: its {odd[0]} holds a character that cannot be seen")
+            if not (site := tidy(cells.pop("site"))) or site in wanted:
                 raise InputError(
                     f"line {line}: " + (f"{site!r} is listed twice" if site else "no site is named")
                 )

@@ -24,6 +24,7 @@ _NUMBER = {
     )
     for mark, group in (".,", ",.")
 }
+_FULL_WIDTH = {ord(c) + 0xFEE0: c for c in "+-.,%0123456789"}
 _AS_PYTHON = {
     ".": str.maketrans("", "", ", '\u2019"),
     ",": str.maketrans(",", ".", ". '\u2019"),
@@ -48,7 +49,7 @@ def read_number(text: str, mark: str) -> float | None:
             return float(text)
         except ValueError:
             pass
-    text = tidy(text).replace("−", "-").replace("\N{FULLWIDTH HYPHEN-MINUS}", "-")
+    text = tidy(text).replace("−", "-").translate(_FULL_WIDTH)
     if is_missing(text) or text.lower() == "none":
         return math.nan
     divisor = 1

@@ -12,6 +12,7 @@ from siftline_common.schema import MAX_CLASSES, MAX_LABEL_CHARACTERS, Array
 UNLABELLED = -1
 UNKNOWN_CLASS = -2
 
+_CONTROLS = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0e-\x1b\x7f]")  # with terminals' colours
 _WHOLE_NUMBER = re.compile(r"-?\d+\.0+")
 
 
@@ -19,7 +20,7 @@ def tidy(text: str) -> str:
     """Without the differences that nobody can see: stray spaces, and how accents are composed."""
     if not text.isascii():
         text = unicodedata.normalize("NFC", text).replace("\ufeff", "").replace("\u200b", "")
-    return " ".join(text.replace("\0", "").split())
+    return " ".join((text if text.isprintable() else _CONTROLS.sub("", text)).split())
 
 
 def scalar_text(value: object) -> str:
