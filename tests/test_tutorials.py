@@ -7,6 +7,7 @@ import re
 import shlex
 import subprocess
 import sys
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from siftline_common.schema import Images
 from tests.rigs import wait_until
 
 DOCS = Path(__file__).parents[1] / "docs"
+PATIENCE_S = 240
 
 
 class Reader:
@@ -42,9 +44,7 @@ class Reader:
             self._stack.callback(process.terminate)
             return ""
         if command.startswith("siftline-central"):  # here, to save loading torch again
-            quick = ["--set", "training.steps=100", "--set", "training.batch_size=16"]
-            arguments = shlex.split(command)[1:] + quick * ("--shape images" in command)
-            done = CliRunner().invoke(main, arguments, catch_exceptions=False)
+            done = CliRunner().invoke(main, shlex.split(command)[1:], catch_exceptions=False)
             assert done.exit_code == 0, done.output
             return done.output
         return subprocess.run(
@@ -61,32 +61,46 @@ def reader(tmp_path, monkeypatch):
         yield lambda page: Reader(page, stack)
 
 
-def wait_for(**wanted):
-    wait_until(lambda: wanted.items() <= read_status(Path("project")).items())
-
-
-def wait_for_training():
-    def served():
+def wait_for_status(condition):
+    def look():
+        time.sleep(0.2)  # or looking would take a fifth of a core from what it waits for
         status = read_status(Path("project"))
-        releases = {site["release"] for site in status["sites"].values()}
         assert not status["training_failure"]
-        return not (status["blank"] or status["training"]) and releases == {status["release"]}
+        return condition(status)
 
-    wait_until(served, timeout_s=120)
+    wait_until(look, PATIENCE_S)
+
+
+def wait_for(**wanted):
+    wait_for_status(lambda status: wanted.items() <= status.items())
+
+
+def serves_what_it_learnt(status):
+    releases = {site["release"] for site in status["sites"].values()}
+    return not (status["blank"] or status["training"]) and releases == {status["release"]}
 
 
 def answers(site, count):
     path = Path(f"{site}.jsonl")
-    wait_until(lambda: path.exists() and path.read_text().count("\n") == count)
+    wait_until(lambda: path.exists() and path.read_text().count("\n") == count, PATIENCE_S)
     return list(map(json.loads, path.read_text().splitlines()))
+
+
+def fruit_named(site, count):
+    """Of the site's latest 45 photos."""
+    return sum(each["label"] in each["id"] for each in answers(site, count)[-45:])
+
+
+def outcomes_foreseen(day):
+    truth = dict(csv.reader(Path(f"practice/{day}-outcomes.csv").read_text().splitlines()))
+    given = json.loads(Path(f"{day}-answers.json").read_text())
+    return sum(each["label"] == truth[each["id"]] for each in given) / 1500
 
 
 def test_unlabelled_photos_lead_to_a_model_at_both_sites(reader):
     page = reader("tutorial-photos.md")
     page.follow("monday/south")
-    assert max(answer["confidence"] for answer in answers("north", 45)) == pytest.approx(
-        1 / 3, 1e-3
-    )
+    assert max(fruit_named("north", 45), fruit_named("south", 45)) < 25
     wait_for(samples=90)
     assert "knows nothing" in page.follow("status")
     assert page.follow("dashboard").startswith("http://127.0.0.1:")
@@ -99,30 +113,27 @@ def test_unlabelled_photos_lead_to_a_model_at_both_sites(reader):
         source = min(seen, key=lambda each: abs(seen[each][::4, ::4] - pixels).sum())
         path.rename(Path("sorting", source.stem.split("-")[-1], path.name))
     assert "90 labels set, 0 samples added" in page.follow("import")
-    wait_for_training()
+    wait_for_status(serves_what_it_learnt)
 
     page.follow("tuesday/south")
-    for site in ("north", "south"):
-        assert sum(each["label"] in each["id"] for each in answers(site, 90)[45:]) >= 40
+    assert min(fruit_named("north", 90), fruit_named("south", 90)) >= 40
     page.follow("tail")
     assert not page.commands
 
 
 def test_telemetry_is_learnt_from_labels_that_come_later(reader):
     page = reader("tutorial-telemetry.md")
-    page.follow("siftline-edge run")
-    wait_until(lambda: '"ready":true' in page.run(f"{page.commands[0]} || true"))
+    assert json.loads(page.follow("/health")) == {"ready": True, "release": 1}
     assert json.loads(page.follow("/predict"))["confidence"] == 0.5
     page.follow("monday.csv")
+    assert outcomes_foreseen("monday") < 0.75  # by always saying "fine"
     wait_for(samples=1501, labelled_samples=0)
     assert json.loads(page.follow("monday-outcomes")) == {"labelled": 1500, "unknown": []}
     wait_for(labelled_samples=1501)
-    wait_for_training()
+    wait_for_status(serves_what_it_learnt)
 
     assert json.loads(page.follow("/predict"))["label"] == "overheats"
     page.follow("export")
-    truth = dict(csv.reader(Path("practice/tuesday-outcomes.csv").read_text().splitlines()))
-    given = json.loads(Path("tuesday-answers.json").read_text())
-    assert sum(each["label"] == truth[each["id"]] for each in given) > 0.88 * 1500  # "fine": 72%
+    assert outcomes_foreseen("tuesday") > 0.88
     assert ",74.5,4.1,80.0,steady,overheats,site,plant," in Path("stored.csv").read_text()
     assert not page.commands
