@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 
+from siftline_central.store.commands import Delete
 from siftline_common.federated.changes import unpack_changes
 from siftline_common.federated.head import Outputs
 from siftline_common.federated.means import MEANS, group_means
@@ -73,6 +74,7 @@ def test_means_leave_only_of_classes_that_the_coordinator_lacks(rig):
     messages = rig.tap()
     feed(rig.site, points(60, seed=2))
     feed(rig.site, far("top", 35))
+    feed(rig.site, far("top", 35).take([0] * 40))  # or a group could be all of one sample
     embeddings = rig.site.core.model.run(far("top", 35).inputs)[1]
     for _ in range(2):
         rig.retrain()
@@ -81,6 +83,10 @@ def test_means_leave_only_of_classes_that_the_coordinator_lacks(rig):
     coded = [change for change in first.changes if change.name == MEANS]
     means = unpack_changes(coded, {MEANS: (3, embeddings.shape[1])})[MEANS]
     assert np.array([10, 12, 13]) @ means / 35 == pytest.approx(embeddings.mean(axis=0), abs=0.1)
+    assert rig.store.updates.get(1, until=0).update == second
+    rig.fleet.command(Delete(site="site-1"))
+    rig.wait(60)
+    assert rig.store.updates.get(1, until=0) is None
 
 
 @needs_flower
