@@ -14,6 +14,7 @@ from collections.abc import Mapping
 import msgspec
 
 from siftline_central.admission import Admission
+from siftline_central.clones import CloneWatch
 from siftline_central.config import ProjectSettings
 from siftline_central.decisions.budgets import parts
 from siftline_central.store.commands import AddSite, SetSite
@@ -61,6 +62,7 @@ class Fleet:
         self._admissions: dict[int, Admission] = {}
         self.admitted: Mapping[str, bytes] = {}  # keys by address; replaced whenever it changes
         self._channels: dict[int, Channel[Uplink]] = {}
+        self._clones = CloneWatch()
         self._changed: dict[int, Site] = {}
         self._outgoing: list[Publish] = []
         self._pushes: list[tuple[float, str, int]] = []  # a heap of when, topic, desired number
@@ -190,8 +192,8 @@ class Fleet:
                     heapq.heappush(self._pushes, (now + wait_s, topic, site.desired_number))
 
     def check_in(self, site: Site, message: CheckIn) -> None:
-        if message.start != site.start:
-            self._note_start(site, message.start)
+        if self._clones.suspects(site, message.start):
+            self.send(site, Hello())
         if message.serial > site.serial:  # or it is a repeat, or was overtaken
             site.serial, site.problem = message.serial, message.problem
             site.backlog = message.backlog
@@ -302,13 +304,6 @@ class Fleet:
 
     def _signed(self, site: Site) -> Signed:
         return sign(self._desired(site, site.desired_number), self._store.identity.signing_key)
-
-    def _note_start(self, site: Site, start: int) -> None:
-        was_cloned = site.cloned
-        site.alternations = site.alternations + 1 if start == site.earlier_start else 0
-        site.earlier_start, site.start, site.serial = site.start, start, 0
-        if site.cloned and not was_cloned:
-            log.warning("two agents run as %r; give each an invite of its own", site.name)
 
 
 def _warn_rarely(site: Site, count: int, cause: str) -> None:
