@@ -21,7 +21,7 @@ from siftline_central.store.sites import keys_by_address
 from siftline_central.training.features import FeatureCache
 from siftline_central.training.remembering import RememberingLoader
 from siftline_common.children import Child
-from siftline_common.database import explain, failure_of, has_room, is_disk_failure
+from siftline_common.database import explain, has_room, is_disk_failure, naming_failures
 from siftline_common.mqtt import MqttTransport
 from siftline_common.repeats import Repeats
 from siftline_common.steady import SteadyClock
@@ -84,7 +84,7 @@ def serve(
 
     `pulse` is told after each turn whether the broker is connected.
     """
-    with ExitStack() as resources:
+    with naming_failures(folder / database.FILE), ExitStack() as resources:
         store = resources.enter_context(closing(Store(folder / database.FILE)))
         broker = None
         if online and not settings.broker.url:
@@ -99,9 +99,7 @@ def serve(
             try:
                 _serve_core(folder, store, settings, done, broker, online, wall, pulse)
             except (sqlite3.DatabaseError, OSError) as error:
-                if isinstance(error, sqlite3.DatabaseError) and not is_disk_failure(error):
-                    raise failure_of(error, folder / database.FILE) from error
-                if not online:
+                if not (online and is_disk_failure(error)):
                     raise
                 # Nothing was acknowledged, so sites keep their samples until this passes.
                 cause = explain(error, folder / database.FILE)

@@ -13,7 +13,7 @@ from siftline_central import config
 from siftline_central.project import open_store
 from siftline_central.store import database
 from siftline_central.web.access import TOKEN_FILE
-from siftline_common.database import own_folder
+from siftline_common.database import check_sound, naming_failures, own_folder
 from siftline_common.errors import InputError
 from siftline_common.protocol.sealing import KEY_BYTES
 
@@ -30,6 +30,8 @@ def back_up(folder: Path, out: Path) -> None:
         (draft / database.FILE).touch(mode=0o600)
         with closing(sqlite3.connect(draft / database.FILE)) as copy:
             store.transaction.backup(copy)  # in one step: one snapshot, and no writer waits
+            with naming_failures(folder / database.FILE):  # or it might displace a sound backup
+                check_sound(copy, folder / database.FILE)
         draft.rename(out)
 
 

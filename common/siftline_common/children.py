@@ -18,17 +18,18 @@ import msgspec
 
 Request = TypeVar("Request")
 _GRACE_S = 2.0
+_STOPPING_GRACE_S = 1.0  # of the five in which a signal must end a process, on a busy machine too
 _living: set[subprocess.Popen[bytes]] = set()
 
 
 def end_stragglers() -> NoReturn:
     """For a thread of a process that is stopping. All of its children share one grace, so that it
     ends in time however many are stalled, or still starting."""
-    time.sleep(_GRACE_S)
+    time.sleep(_STOPPING_GRACE_S)
     while True:
         for process in list(_living):
             _kill(process)
-        time.sleep(_GRACE_S / 20)
+        time.sleep(_STOPPING_GRACE_S / 10)
 
 
 def _kill(process: subprocess.Popen[bytes]) -> None:

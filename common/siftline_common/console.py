@@ -1,5 +1,6 @@
 """What the three commands share: exit codes, logging, signals and options."""
 
+import errno
 import logging
 import re
 import signal
@@ -27,6 +28,7 @@ _EXTRAS = {
     **dict.fromkeys(["huggingface_hub", "transformers"], "pretrained"),
     **dict.fromkeys(["dask", "distributed"], "cluster"),
 }
+_NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
 
 class Commands(click.Group):
@@ -38,18 +40,21 @@ class Commands(click.Group):
         except InputError as error:
             message, code = str(error), 2
         except (SiftlineError, sqlite3.DatabaseError) as error:
-            from siftline_common.database import explain
+            from siftline_common.database import explain, is_damage
 
-            message, code = explain(error), 1
+            message, code = explain(error), 2 if is_damage(error) else 1
         except ModuleNotFoundError as error:
             extra = _EXTRAS.get((error.name or "").partition(".")[0])
             if extra is None:
                 raise
             message, code = f"{error.name} is missing; install Siftline with [{extra}]", 2
         except OSError as error:
-            if error.filename is None:
+            if error.filename is not None:
+                message, code = f"{error.filename}: {error.strerror}", 2
+            elif error.errno in _NO_ROOM:  # a failed write names no file
+                message, code = f"a file cannot be written: {error.strerror}", 1
+            else:
                 raise
-            message, code = f"{error.filename}: {error.strerror}", 2
         click.echo(f"Error: {message}", err=True)
         sys.exit(code)
 

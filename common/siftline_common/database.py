@@ -3,8 +3,11 @@
 import os
 import sqlite3
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+import msgspec
 from filelock import FileLock, Timeout
 
 from siftline_common.errors import InputError, SiftlineError
@@ -41,10 +44,7 @@ def is_disk_failure(error: Exception) -> bool:
 def explain(error: Exception, database: Path | str = "the database") -> str:
     """SQLite's words name neither the file nor what to do."""
     if _code(error) in _DAMAGE:
-        return (
-            f"{database} is damaged ({error}); an agent mends its own when it starts, and a "
-            "coordinator's must be restored from a backup"
-        )
+        return _damage(database, error)
     if _code(error) in _NO_ROOM:
         return f"{database} cannot be written ({error}); the disk is full, or failing"
     return f"{database} cannot be used: {error}" if isinstance(error, sqlite3.Error) else str(error)
@@ -52,6 +52,30 @@ def explain(error: Exception, database: Path | str = "the database") -> str:
 
 def failure_of(error: sqlite3.DatabaseError, database: Path) -> SiftlineError:
     return (DiskError if is_disk_failure(error) else DamagedError)(explain(error, database))
+
+
+@contextmanager
+def naming_failures(database: Path) -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.DatabaseError as error:
+        raise failure_of(error, database) from error
+    except msgspec.DecodeError as error:  # SQLite does not notice damage within a row
+        raise DamagedError(_damage(database, error)) from error
+
+
+def check_sound(connection: sqlite3.Connection, database: Path) -> None:
+    """It reads every page."""
+    (finding,) = connection.execute("PRAGMA quick_check(1)").fetchone()
+    if finding != "ok":
+        raise DamagedError(_damage(database, finding.splitlines()[-1]))
+
+
+def _damage(database: Path | str, sign: object) -> str:
+    return (
+        f"{database} is damaged ({sign}); an agent mends its own when it starts, and a "
+        "coordinator's must be restored from a backup"
+    )
 
 
 def _code(error: Exception) -> int:
