@@ -10,18 +10,26 @@ import time
 from pathlib import Path
 
 import click
+from chaos_drills import DRILLS, drill_figures
+from chaos_kills import kill_figures
 from chaos_simulations import simulation_figures
+from chaos_stops import stop_figures
+from chaos_swaps import swap_figures
 from options import benchmark_options
 
 PARTS = {
-    "simulations": (simulation_figures, 1000, 25),
+    "simulations": (simulation_figures, 1000, 15),
+    "kills": (kill_figures, 100, 5),
+    "drills": (drill_figures, len(DRILLS), len(DRILLS)),
+    "stops": (stop_figures, 10, 1),
+    "swaps": (swap_figures, 500, 20),
 }
 
 
 @click.command(help=__doc__)
 @benchmark_options(*PARTS)
 @click.option("--seed", type=click.IntRange(0), help="The first seed. Alone, it is the only one.")
-@click.option("--count", type=click.IntRange(1), help="How many simulations, kills or swaps.")
+@click.option("--count", type=click.IntRange(1), help="How many simulations, kills and so on.")
 def main(
     data: Path, quick: bool, only: tuple[str, ...], out: Path, seed: int | None, count: int | None
 ) -> None:

@@ -251,6 +251,7 @@ def simulate_seed(seed: int, made: Path) -> Run:
                     f"{site['site']} lost a sample without counting it",
                 )
                 run.counts["acknowledged"] += site["acknowledged"]
+            require(not any(s.cloned for s in store.sites.all()), "a restart passed for a clone")
             run.counts.update(
                 outages=len(scenario.outages),
                 restarts=len(scenario.restarts),
