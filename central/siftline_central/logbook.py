@@ -1,16 +1,14 @@
 """Releases and decisions, as JSON and in words."""
 
 import itertools
-from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from siftline_central.decisions.gate import compare, held_out
-from siftline_central.store import database
-from siftline_central.store.database import Store
 from siftline_central.store.journal import Entry, Kind
 from siftline_central.store.records import Release, Rollout
+from siftline_central.store.snapshots import snapshot
 from siftline_common.protocol.reports import Duel
 from siftline_common.units import format_size
 
@@ -21,12 +19,17 @@ def moment(wall: float | None) -> str | None:
     return None if wall is None else datetime.fromtimestamp(wall, UTC).isoformat(timespec="seconds")
 
 
+def printable(text: str) -> str:
+    """Sites and labels have a say in reasons, and must have none over a terminal."""
+    return "".join(filter(str.isprintable, text))
+
+
 def entry_status(entry: Entry) -> Json:
     return {
         "at": moment(entry.at),
         "kind": entry.kind,
         "release": entry.release,
-        "reason": "".join(filter(str.isprintable, entry.reason)),
+        "reason": printable(entry.reason),
     }
 
 
@@ -43,8 +46,7 @@ def describe_entries(entries: list[Json]) -> list[str]:
 
 
 def read_releases(folder: Path) -> list[Json]:
-    with closing(Store(folder / database.FILE)) as store:
-        store.transaction.execute("BEGIN")  # one snapshot, while the coordinator writes on
+    with snapshot(folder) as store:
         rollout = store.history.rollout()
         names = {site.number: site.name for site in store.sites.all()}
         return [
@@ -60,7 +62,7 @@ def release_status(release: Release, rollout: Rollout) -> Json:
         "pinned": release.number == rollout.current and rollout.pinned,
         "recallable": release.number in rollout.rivals,
         "standing": release.standing,
-        "reason": "".join(filter(str.isprintable, release.reason)),
+        "reason": printable(release.reason),
         "trained_at": moment(release.trained_at),
         "training_samples": release.training_samples,
         "outdated_samples": release.outdated_samples,

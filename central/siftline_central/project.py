@@ -14,7 +14,7 @@ from siftline_central.brokers.settings import settled
 from siftline_central.cold_start import check_cold_start, note_cold_start
 from siftline_central.config import ProjectSettings
 from siftline_central.decisions.alarms import load_detector
-from siftline_central.decisions.schedule import load_policy
+from siftline_central.decisions.consulting import load_policy
 from siftline_central.jobs import plan_job
 from siftline_central.service import serve
 from siftline_central.store import database

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from siftline_central.cold_start import FirstLabels
 from siftline_central.config import NEVER, PERIODIC, ProjectSettings
+from siftline_central.decisions.consulting import consult, load_policy
 from siftline_central.decisions.effort import Effort
 from siftline_central.decisions.rollout import Releaser
-from siftline_central.decisions.schedule import consult, load_policy
 from siftline_central.decisions.watch import Watch
 from siftline_central.federation.calls import Calls
 from siftline_central.fleet import Fleet

@@ -3,7 +3,6 @@
 import time
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
 import msgspec
 from rich.console import Console
@@ -12,12 +11,11 @@ from rich.table import Table
 from siftline_central.federation.settings import NO_FLOWER, has_flower
 from siftline_central.fleet import SITE_SETTINGS
 from siftline_central.labelling.standing import describe_labelling, labelling_status
-from siftline_central.logbook import describe_entries, entry_status, moment
+from siftline_central.logbook import Json, describe_entries, entry_status, moment, printable
 from siftline_central.removal import retention_status
-from siftline_central.store import database
-from siftline_central.store.database import Store
 from siftline_central.store.records import Release, Standing
 from siftline_central.store.sites import Site
+from siftline_central.store.snapshots import snapshot
 from siftline_common.database import is_owned
 from siftline_common.site_settings import UNLIMITED, SiteSettings
 from siftline_common.units import format_duration, format_size
@@ -25,12 +23,10 @@ from siftline_common.units import format_duration, format_size
 _DECISIONS, _PRINTED_DECISIONS = 20, 8
 
 
-def read_status(folder: Path) -> dict[str, Any]:
-    store = Store(folder / database.FILE)
-    try:
+def read_status(folder: Path) -> Json:
+    with snapshot(folder) as store:
         saved = store.journal.memory(SITE_SETTINGS)
         settings = msgspec.msgpack.decode(saved, type=SiteSettings) if saved else SiteSettings()
-        store.transaction.execute("BEGIN")  # one snapshot, while the coordinator writes on
         rollout, job = store.history.rollout(), store.history.last_job()
         release = store.history.release(rollout.current)
         candidate = store.history.release(rollout.candidate) if rollout.candidate else None
@@ -72,8 +68,6 @@ def read_status(folder: Path) -> dict[str, Any]:
             },
             "decisions": [entry_status(entries[number]) for number in sorted(entries)],
         }
-    finally:
-        store.close()
 
 
 def describe_release(release: Release) -> str:
@@ -103,7 +97,7 @@ def _private_classes(release: Release) -> list[str]:
     return [release.classes[k] for k in (release.merged.private_classes if release.merged else ())]
 
 
-def print_status(status: dict[str, Any]) -> None:
+def print_status(status: Json) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     doing = f", training release {status['training']}" if status["training"] else ""
     lines = [
@@ -136,7 +130,7 @@ def print_status(status: dict[str, Any]) -> None:
         console.print("\n".join(["", "Latest decisions:", *decisions]), soft_wrap=True)
 
 
-def _print_sites(console: Console, status: dict[str, Any]) -> None:
+def _print_sites(console: Console, status: Json) -> None:
     table = Table("Site", box=None, pad_edge=False)
     metric = status["metric"].split()[0]
     for heading in ("Release", "Heard", "Seen", "Stored", metric.capitalize(), "Up", "Down"):
@@ -160,13 +154,13 @@ def _print_sites(console: Console, status: dict[str, Any]) -> None:
             console.print(f"{name}: {problem}", soft_wrap=True)
 
 
-def _site_status(site: Site, release: Release, project: SiteSettings) -> dict[str, Any]:
+def _site_status(site: Site, release: Release, project: SiteSettings) -> Json:
     settings = site.settings(project)
     day_bytes = settings.rate_bytes_per_s * 86_400
     tally = site.latest if site.latest and site.latest.release == site.release else None
     labelled = tally.labelled if tally else 0
     problems = [
-        "".join(filter(str.isprintable, site.problem)),
+        printable(site.problem),
         site.cloned and "two agents run as this site; give each an invite of its own",
         site.suspect and "it finds far more mistakes than the other sites; check its labels",
         site.lopsided and "its labels favour some answers, so they cannot judge releases",
@@ -210,7 +204,7 @@ def _private_problems(site: Site, release: Release) -> list[str]:
         site.excuse and f"it gave no update, as {site.excuse}",
         ignored and f"release {release.number} left its update out: {ignored}",
     ]
-    return ["".join(filter(str.isprintable, problem)) for problem in problems]
+    return list(map(printable, problems))
 
 
 def _ago(when: str | None) -> str:

@@ -1,9 +1,7 @@
 """The latest study, as JSON and in words."""
 
 from collections.abc import Callable
-from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 import click
 import msgspec
@@ -11,20 +9,17 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from siftline_central.logbook import moment
-from siftline_central.store import database
+from siftline_central.logbook import Json, moment
 from siftline_central.store.database import Store
 from siftline_central.store.records import Release
+from siftline_central.store.snapshots import snapshot
 from siftline_central.store.studies import Stage, Study
 from siftline_central.tuning.records import Candidate, Trial
 from siftline_common.units import format_duration
 
-Json = dict[str, Any]
-
 
 def read_study(folder: Path) -> Json | None:
-    with closing(Store(folder / database.FILE)) as store:
-        store.transaction.execute("BEGIN")  # one snapshot, while the coordinator writes on
+    with snapshot(folder) as store:
         study = store.studies.latest()
         return study_status(store, study) if study else None
 

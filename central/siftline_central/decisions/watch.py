@@ -9,32 +9,25 @@ from collections.abc import Callable, Iterable
 from statistics import median_low
 
 import msgspec
-import numpy as np
 
 from siftline_central.config import ProjectSettings
 from siftline_central.decisions import health
 from siftline_central.decisions.alarms import Alarms
+from siftline_central.decisions.audits import Audits
 from siftline_central.decisions.gauge import Gauge
 from siftline_central.fleet import Fleet
 from siftline_central.store.database import Store
 from siftline_central.store.files import LARGE_BYTES
 from siftline_central.store.journal import Period
 from siftline_central.store.records import Release
-from siftline_central.store.samples import INITIAL
 from siftline_central.store.sites import Site
 from siftline_common.protocol.reports import Duel, Report, Tally
-from siftline_common.release.runtime import Model, ModelLoader
-from siftline_common.release.scoring import duel
-from siftline_common.samples.labels import positions, respelled
-from siftline_common.schema import sample_bytes
+from siftline_common.release.runtime import ModelLoader
 
 WINDOW_PERIODS = 96
 _NAME = "watch"
 _LONGEST, _SHORTEST = 0.9, 0.1  # of the time between reports
 _FAILING = 0.1
-_AUDIT_BYTES, _AUDIT_SAMPLES = 2_000_000, 256  # run in one period, as ingest waits meanwhile
-# The same for large models: samples times the bytes of all that run, down to a few samples.
-_AUDIT_MODEL_BYTES, _FEWEST_AUDITS = 1_000_000_000, 8
 _HOPED_PATCH_BYTES = 20_000
 
 
@@ -69,8 +62,7 @@ class Watch:
         self.changed: Callable[[], None] = lambda: None
         self.served_well: Callable[[], None] = lambda: None
         self.hear: Callable[[list[Duel]], None] = lambda _: None
-        self._load_model = load_model
-        self._loaded: dict[int, Model] = {}
+        self._audits = Audits(store, load_model)
         self._alarms = Alarms(store, settings.drift, fleet, load_model)
         saved = store.journal.memory(_NAME)
         self._memory = msgspec.msgpack.decode(saved, type=_Memory) if saved else _Memory()
@@ -153,7 +145,7 @@ class Watch:
     def _gather(
         self, release: Release, now: float, wall: float
     ) -> tuple[dict[int, Tally], list[Duel]]:
-        tallies, duels = self._audit(release)
+        tallies, duels = self._audits.answer(release, self._memory.labels_taken)
         for number, tally in tallies.items():
             self._note_tally(self._fleet.site(number), tally, now, wall)
         self.hear(duels)
@@ -168,38 +160,6 @@ class Watch:
             if each.release == release.number and each.rival in pooled:
                 pooled[each.rival] += each
         return tallies, [each for each in pooled.values() if each.labelled]
-
-    def _audit(self, release: Release) -> tuple[dict[int, Tally], list[Duel]]:
-        """What sites would have reported of the audit samples that were labelled here."""
-        samples = self._store.samples
-        index = samples.audits_labelled_here(self._memory.labels_taken)
-        most = min(_AUDIT_SAMPLES, 1 + _AUDIT_BYTES // sample_bytes(self._store.identity.layout))
-        numbers = [release.number, *self._store.history.rollout().rivals]
-        model_bytes = len(numbers) * release.offer.packages[0].size_bytes
-        most = min(most, max(_FEWEST_AUDITS, _AUDIT_MODEL_BYTES // model_bytes))
-        index = index.take(np.flatnonzero(index.measuring & (index.sites != INITIAL))[-most:])
-        if not len(index.positions):
-            return {}, []
-        inputs, (serving, *rivals) = samples.inputs(index.positions), self._models(numbers)
-        labels = respelled(index.labels, release.classes)
-        truth, served = positions(labels, release.classes), serving.run(inputs)[0].argmax(axis=1)
-        tallies = {
-            site: Tally.of_labels(release.number, served[rows], truth[rows])
-            for site in set(index.sites.tolist())
-            if (rows := index.sites == site).any()
-        }
-        return tallies, [
-            duel(serving, served, rival, rival.run(inputs)[0].argmax(axis=1), labels)
-            for rival in rivals
-        ]
-
-    def _models(self, numbers: list[int]) -> list[Model]:
-        """Only these stay loaded, as each may hold hundreds of MB."""
-        self._loaded = {n: model for n, model in self._loaded.items() if n in numbers}
-        for number in numbers:
-            if number not in self._loaded:
-                self._loaded[number] = self._load_model(self._store.history.model(number))
-        return [self._loaded[number] for number in numbers]
 
     def _next_patch_bytes(self, release: Release) -> int:
         """A large model that came whole says nothing of that, and would forbid any retrain."""

@@ -100,15 +100,14 @@ class BackboneLearner:
         if len(course.first) == 0:
             raise InputError("there are no labelled samples to train on")
         master, settings = Master.load(weights), self._recipe.training
-        with repeatable(0, settings.threads):
-            graph = self._graph(master, schema.layout, course.first.inputs)
-        backbone = Backbone(graph, hashlib.sha256(graph).digest(), self._cache, self._runner)
+        backbone = self._backbone(master, schema.layout, course.first.inputs)
         features = course.mapped(backbone.features)
         layout = feature_layout(schema.layout, features.first.inputs.shape[1])
 
         def start() -> tuple[Trainable, bool]:
             head = Head(layout, len(schema.classes), self._recipe.model)
-            return head, master.files.get("backbone") == graph and head.inherit(master.trained)
+            same = master.files.get("backbone") == backbone.graph
+            return head, same and head.inherit(master.trained)
 
         def watch(progress: Progress) -> None:
             if watcher:
@@ -121,16 +120,20 @@ class BackboneLearner:
     def untrained(self, schema: Schema, examples: Array) -> TrainedHead:
         """The backbone under a head that is not calibrated, and so answers evenly."""
         settings = self._recipe.training
+        backbone = self._backbone(Master(), schema.layout, examples)
+        features = backbone.features(examples[:_PROBE_SAMPLES])
+        layout = feature_layout(schema.layout, features.shape[1])
         with repeatable(0, settings.threads):
-            graph = self._graph(Master(), schema.layout, examples)
-            backbone = Backbone(graph, hashlib.sha256(graph).digest(), self._cache, self._runner)
-            features = backbone.features(examples[:_PROBE_SAMPLES])
-            layout = feature_layout(schema.layout, features.shape[1])
             network = Head(layout, len(schema.classes), self._recipe.model)
         head = TrainedNetwork(
             network, Schema(layout, schema.classes), features, settings, 0, False, {}
         )
         return TrainedHead(backbone, self._source, head, schema, examples[:_PROBE_SAMPLES])
+
+    def _backbone(self, master: Master, layout: Layout, examples: Array) -> Backbone:
+        with repeatable(0, self._recipe.training.threads):
+            graph = self._graph(master, layout, examples)
+        return Backbone(graph, hashlib.sha256(graph).digest(), self._cache, self._runner)
 
     def _runner(self, graph: bytes) -> graphs.Run:
         settings = self._recipe.training

@@ -23,9 +23,11 @@ from siftline_central.training.packages import make_packages
 from siftline_central.training.thresholds import find_offsets
 from siftline_common.errors import InputError
 from siftline_common.learning.course import Progress
+from siftline_common.metric import Metric
 from siftline_common.protocol.messages import Offer
 from siftline_common.release.manifest import Conduct
-from siftline_common.schema import Schema
+from siftline_common.release.runtime import Model
+from siftline_common.schema import Array, Schema
 from siftline_common.site_settings import LOSSLESS
 from siftline_common.summaries.views import fit_views
 
@@ -47,17 +49,15 @@ def run_job(
     rng = np.random.default_rng([job.seed, job.number])
     known = history.newest().classes if base else job.classes
     merge = Merge(store, job, base, rng) if base and job.gathered and not base.blank else None
-    wise = None if base and base.blank else serving
-    material = gather(store.samples, layout, job, merge.classes if merge else known, wise, rng)
+    embedder = None if base and base.blank else serving  # for finding a change of concept
+    material = gather(store.samples, layout, job, merge.classes if merge else known, embedder, rng)
     instead = functools.partial(merge.learn, material.classes) if merge else None
 
     taught, schema = material.taught, Schema(layout, material.classes)
-    metric = base.metric if base and job.metric.name == "auto" else job.metric
     counts = np.bincount(taught.targets)
     if base and base.blank and np.count_nonzero(counts) < 2:
         raise InputError("the first training needs labelled samples of two classes or more")
-    if base and job.metric.name == "auto" and base.training_samples < _TELLING and len(counts):
-        metric = job.metric.resolved(counts)
+    metric = _metric(job, base, counts)
     metric.check(material.classes)
     seed = int(rng.integers(2**31))
     flips = _flips(job, base, taught, schema, seed)
@@ -86,12 +86,7 @@ def run_job(
     onnx = learnt.release(job.number, conduct)
     model = loader.load(onnx)
 
-    fidelity = LOSSLESS
-    exact = np.flatnonzero(taught.index.lossless)
-    if job.bytes_per_seen is not None and len(exact):
-        trial = taught.take(exact[trial_rows(taught.targets[exact], layout, rng)])
-        fidelity = choose_fidelity(model, trial.inputs, trial.targets, job.bytes_per_seen)
-
+    fidelity = _fidelity(job, model, taught, rng)
     packages, files = make_packages(history, base, served, onnx)
     score, evidence = measure(model, serving or model, material, rng)
     release = Release(
@@ -132,6 +127,22 @@ class _Curve:
         point = Point(progress.done, progress.epochs, progress.seconds, loss, progress.accuracy)
         self.points = (*self.points[:: 2 if len(self.points) >= _MOST_POINTS else 1], point)
         self._tell()
+
+
+def _metric(job: TrainJob, base: Release | None, counts: Array) -> Metric:
+    """What "auto" means is decided again until a release has had enough samples to tell."""
+    if base is None or job.metric.name != "auto":
+        return job.metric
+    undecided = base.training_samples < _TELLING and len(counts)
+    return job.metric.resolved(counts) if undecided else base.metric
+
+
+def _fidelity(job: TrainJob, model: Model, taught: Part, rng: np.random.Generator) -> str:
+    exact = np.flatnonzero(taught.index.lossless)
+    if job.bytes_per_seen is None or not len(exact):
+        return LOSSLESS
+    trial = taught.take(exact[trial_rows(taught.targets[exact], model.schema.layout, rng)])
+    return choose_fidelity(model, trial.inputs, trial.targets, job.bytes_per_seen)
 
 
 def _flips(job: TrainJob, base: Release | None, taught: Part, schema: Schema, seed: int) -> Flips:

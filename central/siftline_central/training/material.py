@@ -53,38 +53,27 @@ def gather(
 ) -> Material:
     """`known` are the classes of the newest release."""
     with samples.snapshot():
-        return _gather(samples, layout, job, known, serving, rng)
+        fitting = max(2, _PART_BYTES // sample_bytes(layout))
+        left_out = [samples.from_site(span.site, span.after, span.until) for span in job.left_out]
+        held = samples.measuring()
+        # An audit sample that was labelled for its answer is no longer a blind draw.
+        chosen = np.isin(held.sites, job.lopsided) & ~held.labelled_here
+        held = held.take(~chosen & ~np.isin(held.positions, np.concatenate([[], *left_out])))
+        held = held.take(np.arange(len(held.positions))[-fitting:])
+        source = Source(samples, job, fitting, np.concatenate([held.positions, *left_out]), rng)
+        classes = source.name_classes(known, held.labels)
 
+        held = held.take(source.targets(held.labels) >= 0)
+        outdated = changed_at = 0
+        if serving and (change := _find_change(samples, source, held, serving, job)):
+            blind = np.ones(len(held.positions), bool)
+            spared = change.spares(held.positions, source.targets(held.labels), blind)
+            held, changed_at = held.take(spared), change.position
+            outdated = source.heed(change) + int((~spared).sum())
 
-def _gather(
-    samples: SampleStore,
-    layout: Layout,
-    job: TrainJob,
-    known: tuple[str, ...],
-    serving: Model | None,
-    rng: np.random.Generator,
-) -> Material:
-    fitting = max(2, _PART_BYTES // sample_bytes(layout))
-    left_out = [samples.from_site(span.site, span.after, span.until) for span in job.left_out]
-    held = samples.measuring()
-    # An audit sample that was labelled for its answer is no longer a blind draw.
-    chosen = np.isin(held.sites, job.lopsided) & ~held.labelled_here
-    held = held.take(~chosen & ~np.isin(held.positions, np.concatenate([[], *left_out])))
-    held = held.take(np.arange(len(held.positions))[-fitting:])
-    source = Source(samples, job, fitting, np.concatenate([held.positions, *left_out]), rng)
-    classes = source.name_classes(known, held.labels)
-
-    held = held.take(source.targets(held.labels) >= 0)
-    outdated = changed_at = 0
-    if serving and (change := _find_change(samples, source, held, serving, job)):
-        blind = np.ones(len(held.positions), bool)
-        spared = change.spares(held.positions, source.targets(held.labels), blind)
-        held, changed_at = held.take(spared), change.position
-        outdated = source.heed(change) + int((~spared).sum())
-
-    course = source.course()
-    taught = Part(samples.index(course.first.keys), course.first.inputs, course.first.targets)
-    measured = Part(held, samples.inputs(held.positions), source.targets(held.labels))
+        course = source.course()
+        taught = Part(samples.index(course.first.keys), course.first.inputs, course.first.targets)
+        measured = Part(held, samples.inputs(held.positions), source.targets(held.labels))
     return Material(classes, course, taught, measured, outdated, changed_at, source.last_position)
 
 
