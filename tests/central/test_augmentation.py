@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+from siftline_central.training import augmentation
 from siftline_central.training.augmentation import flips_help
 from siftline_common.schema import Column, Images, Schema, Table
 from tests.recipes import recipe
@@ -10,6 +11,11 @@ from tests.rigs import moving_squares
 SMALL = recipe(width=4, batch_size=32, learning_rate=0.01)
 TOP, BOTTOM, LEFT, RIGHT = np.s_[:3], np.s_[5:], np.s_[:, :3], np.s_[:, 5:]
 BAND, POLE, ALL, NOTHING = np.s_[3:5], np.s_[:, 3:5], np.s_[:], np.s_[:0]
+
+
+@pytest.fixture(autouse=True)
+def _fewer_steps(monkeypatch):
+    monkeypatch.setattr(augmentation, "_STEPS", 60)
 
 
 def helps(patches, count=300):

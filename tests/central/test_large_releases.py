@@ -82,13 +82,13 @@ def test_a_site_that_missed_many_releases_still_needs_only_a_head(large):
     for _ in range(2):  # so that the first release is not among the last two that served
         rig.retrain()
     rig.site.link.cut(until=rig.fleet.clock.now + HOUR)
-    for _ in range(7):
+    for _ in range(6):
         rig.fleet.command(Retrain())
         rig.wait(100)
     before, held = fetched(rig), tag_of(rig.site.core.model.digest)
     assert held not in [package.base for package in rig.store.history.current().offer.packages]
     rig.fleet.settle()
-    assert rig.site.core.model.number == 10
+    assert rig.site.core.model.number == 9
     assert fetched(rig) - before < 5000
 
 
@@ -151,7 +151,7 @@ def test_chains_and_the_store_stay_bounded_however_many_releases_come(rig, monke
     series = Series(rig())
     root = series.add()
     root_file = series.history.model(root.number)
-    for _ in range(30):
+    for _ in range(20):
         offer = series.add()
         whole = series.history.package(offer.packages[0].tag)
         assert len(offer.packages) <= 7

@@ -10,6 +10,7 @@ from siftline_central.store.database import Identity, Store
 from siftline_central.store.sites import Span
 from siftline_central.training import material, source
 from siftline_central.training.catalogue import list_samples
+from siftline_central.training.portions import evenly
 from siftline_common.learning.settings import Recipe, SynopsisSettings, TrainingSettings
 from siftline_common.protocol.parcels import LateLabel, Sample
 from siftline_common.schema import Schema
@@ -143,3 +144,9 @@ def test_a_catalogue_stays_short_once_retention_has_taken_the_early_samples(tmp_
     listed = list_samples(store.samples, 400, np.random.default_rng(0))
     assert len(listed.positions) == pytest.approx(400, rel=0.15)
     assert listed.stands_for.sum() == pytest.approx(4000, rel=0.15)
+
+
+def test_thinning_a_large_store_keeps_small_classes_whole():
+    targets = np.repeat([0, 1, 2], [6000, 300, 10])
+    kept = targets[evenly(targets, 1000, np.random.default_rng(0))]
+    assert np.bincount(kept).tolist() == [690, 300, 10]

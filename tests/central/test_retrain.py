@@ -50,15 +50,15 @@ def test_two_read_only_samples_are_enough_for_a_release(layout):
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=lambda layout: type(layout).__name__)
 def test_the_seed_alone_decides_the_bytes(layout):
-    first = train(layout, steps=3)
+    first = train(layout, steps=3, width=4)
     torch.rand(1)
-    assert train(layout, steps=3) == first
-    assert train(layout, steps=3, seed=1) != first
+    assert train(layout, steps=3, width=4) == first
+    assert train(layout, steps=3, width=4, seed=1) != first
 
 
 def test_the_callers_random_state_and_threads_are_untouched():
     state, threads = torch.get_rng_state(), torch.get_num_threads()
-    train(steps=1, threads=threads + 1)
+    train(steps=1, width=2, threads=threads + 1)
     assert torch.equal(torch.get_rng_state(), state)
     assert torch.get_num_threads() == threads
 

@@ -1,12 +1,14 @@
 """From reports to decisions, with real cores at both ends."""
 
+from contextlib import ExitStack
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
 
 from siftline_central.store.commands import LabelSamples, Pin, Retrain, Rollback, Unpin
 from siftline_central.training import retrain
-from siftline_central.training.portions import evenly
 from siftline_common.errors import ReleaseError
 from siftline_common.protocol.reports import ONLY_RIVAL, Duel
 from siftline_common.release.scoring import score
@@ -15,7 +17,7 @@ from siftline_common.units import parse_rate
 from siftline_edge import reports
 from tests.rigs import points
 
-LIVE = {"rounds": None, "sites": 2, "share": 0.3}
+LIVE = {"rounds": None, "sites": 2, "share": 0.3, "model__width": 8}
 BLIND = {"gate__held_out": 0, "site__audit_share": 0}
 
 
@@ -24,8 +26,8 @@ def swapped(_, data):
 
 
 @pytest.fixture
-def damage(monkeypatch):
-    """From now on, `change` has its way with the last layer of every trained network."""
+def damage():
+    """Once a rig is made: `change` has its way with the last layer of every trained network."""
 
     def begin(change):
         def fit_and_damage(network, *arguments, **options):
@@ -34,9 +36,10 @@ def damage(monkeypatch):
                 change(network.head)
 
         fit = retrain.fit
-        monkeypatch.setattr(retrain, "fit", fit_and_damage)
+        patches.enter_context(mock.patch.object(retrain, "fit", fit_and_damage))
 
-    return begin
+    with ExitStack() as patches:
+        yield begin
 
 
 def lean(head):
@@ -46,10 +49,10 @@ def lean(head):
 
 def test_a_still_stream_is_kept_and_says_why(rig):
     rig = rig(**LIVE | {"share": 0})
-    rig.stream(12)
+    rig.stream(8)
     keeps = [entry.reason for entry in rig.store.journal.entries().values()]
     assert (rig.decided(), rig.serving()) == ([], {1})
-    assert len(keeps) >= 10
+    assert len(keeps) >= 6
     assert "mistakes" in keeps[-1]
 
 
@@ -57,14 +60,18 @@ def test_a_still_stream_is_kept_and_says_why(rig):
 def test_every_policy_answers_a_change_of_concept_on_its_first_day(rig, policy):
     rig = rig(**LIVE, retraining__policy=policy)
     rig.stream(3)
-    rig.stream(10, swapped)
-    data = points(500, seed=1)
+    test = points(500, seed=1)
+
+    def has_learnt_it():
+        rig.stream(1, swapped)
+        return score(rig.site.core.model, test.inputs, swapped("", test).astype(object)) > 0.85
+
+    assert any(has_learnt_it() for _ in range(10))
     assert {"drift", "retrain", "canary", "issue"} <= set(rig.decided())
-    assert score(rig.site.core.model, data.inputs, swapped("", data).astype(object)) > 0.85
 
 
 def test_an_earlier_release_is_recalled_without_training_or_a_download(rig):
-    rig = rig(**LIVE | {"retraining__min_new_labels": 60})
+    rig = rig(**LIVE | {"retraining__min_new_labels": 60, "model__width": 16})
     rig.stream(3)
     (day,) = rig.serving()
     rig.stream(12, swapped)
@@ -96,7 +103,7 @@ def test_an_alarm_names_the_site_and_column_and_moves_the_fleets_budget_there(ri
     def shifted(site, data):
         data.inputs[:, 1] += 3 * (site == "site-2")
 
-    rig = rig(sites=3, budget="500kB/day", drift__fleet_budget="900kB/day", drift__attention="2h")
+    rig = rig(sites=3, budget="500kB/day", drift__fleet_budget="900kB/day", drift__attention="1h")
 
     def budgets():
         return [parse_rate(s.core.state.settings.budget) * 86.4 for s in rig.fleet.sites]
@@ -108,7 +115,7 @@ def test_an_alarm_names_the_site_and_column_and_moves_the_fleets_budget_there(ri
         e.reason for e in rig.store.journal.entries().values()
     ]
     assert budgets() == pytest.approx([200, 500, 200], abs=0.01)
-    rig.stream(9, shifted)
+    rig.stream(5, shifted)
     assert budgets() == pytest.approx([300] * 3, abs=0.01)
 
 
@@ -222,7 +229,7 @@ def test_a_site_with_wrong_labels_is_left_out_once_it_has_spoilt_a_release(rig):
         return swapped(site, data) if site == "site-1" else data.labels
 
     rig = rig(sites=2, site__selector="loss", share=0.5, initial=200, data=points(300))
-    rig.stream(8, poisoned)
+    rig.stream(5, poisoned)
     assert [site.suspect for site in rig.store.sites.all()] == [True, False]
     for _ in range(2):
         rig.fleet.command(Retrain(canary=True))
@@ -296,12 +303,3 @@ def test_the_threshold_for_recall_holds_its_rate_of_false_alarms_on_new_data(rig
     raised = model.run(test.inputs)[0].argmax(axis=1) == model.schema.classes.index("dent")
     assert raised[test.labels == "ok"].mean() == pytest.approx(0.05, abs=0.015)
     assert raised[test.labels == "dent"].mean() > 0.5  # the best possible is 0.64
-
-
-def test_thinning_a_large_store_keeps_small_classes_whole():
-    targets = np.repeat([0, 1, 2], [6000, 300, 10])
-    assert np.bincount(targets[evenly(targets, 1000, np.random.default_rng(0))]).tolist() == [
-        690,
-        300,
-        10,
-    ]

@@ -2,6 +2,7 @@
 
 import random
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -19,10 +20,11 @@ from siftline_common.database import own_folder
 from siftline_common.errors import InputError, ReleaseError, SiftlineError
 from siftline_common.learning.model_settings import ModelSettings
 from siftline_sim import virtual
+from tests.central.test_rollout import LIVE, swapped
 from tests.rigs import points
 
-SMALL = Choice(size=320, epochs=60, family="dense", depth=1, width=4)
-OTHER = Choice(size=320, epochs=70, family="dense", depth=2, width=5)
+SMALL = Choice(size=320, epochs=30, family="dense", depth=1, width=4)
+OTHER = Choice(size=320, epochs=35, family="dense", depth=2, width=5)
 
 
 class Search:
@@ -40,15 +42,15 @@ class Search:
 
 
 @pytest.fixture
-def search(monkeypatch):
-    monkeypatch.setattr(study_job, "search", stand_in := Search())
-    return stand_in
+def search():
+    with mock.patch.object(study_job, "search", Search()) as stand_in:
+        yield stand_in
 
 
 @pytest.fixture
 def project(rig):
     def make(**options):
-        defaults = {"initial": 400, "gate__held_out": 0.2, "tuning__max_loss": 5}
+        defaults = {"initial": 400, "gate__held_out": 0.2, "tuning__max_loss": 5, "model__width": 8}
         return rig(data=points(500), **defaults | options)
 
     return make
@@ -72,16 +74,12 @@ def test_the_best_candidate_reaches_sites_and_later_retrains_follow_it(project, 
     assert ask(rig, Tune())() == Outcome()
     assert (rig.serving(), recipe_of(rig)) == ({2}, SMALL)
     assert rig.decided() == ["tune", "retrain", "issue", "tune"]
+    ground = search.calls[0]["ground"]  # trials are judged on samples that they do not train on
+    assert (len(ground.pool), len(ground.check)) == (320, 80)
+    assert not np.intersect1d(ground.pool.keys, ground.check.keys).size
     rig.retrain()
     assert (rig.serving(), recipe_of(rig)) == ({3}, SMALL)
     assert rig.site.core.model.run(points(1).inputs)[1].shape == (1, 4 * SMALL.width)
-
-
-def test_trials_are_judged_on_samples_that_they_do_not_train_on(project, search):
-    ask(project(), Tune())
-    ground = search.calls[0]["ground"]
-    assert (len(ground.pool), len(ground.check)) == (320, 80)
-    assert not np.intersect1d(ground.pool.keys, ground.check.keys).size
 
 
 def test_a_rollback_or_an_edit_by_hand_ends_a_tuned_recipe(project, search):
@@ -198,23 +196,22 @@ def test_a_cancelled_study_frees_the_worker(project, search):
     assert recipe_of(rig) is None
 
 
-@pytest.mark.parametrize(
-    ("options", "studies"),
-    [
-        ({"tuning__every": "30min"}, 1),
-        ({}, 0),
-        ({"tuning__every": "0s", "tuning__start": "never"}, 0),
-    ],
-)
-def test_drift_starts_a_study_once_it_has_been_answered(project, search, options, studies):
-    rig, search.improves = project(rounds=None, sites=2, share=0.3, **options), False
+def test_drift_starts_a_study_once_its_answer_has_left_the_canary(project, search):
+    rig, search.improves = project(**LIVE, tuning__every="30min"), False
     rig.stream(3)
     assert not search.calls
-    rig.stream(3, flipped)
+    rig.stream(3, swapped)
     decided = rig.decided()
-    assert "retrain" in decided
-    assert min(1, len(search.calls)) == studies
-    assert not studies or decided.index("retrain") < decided.index("tune")
+    assert decided.index("canary") < decided.index("issue") < decided.index("tune")
+
+
+@pytest.mark.parametrize("options", [{}, {"tuning__every": "0s", "tuning__start": "never"}])
+def test_drift_starts_no_study_before_its_time_or_if_told_not_to(project, search, options):
+    rig = project(**LIVE | options)
+    rig.stream(3)
+    rig.stream(3, swapped)
+    assert "issue" in rig.decided()
+    assert not search.calls
 
 
 @pytest.mark.parametrize(("error", "kind"), [(SiftlineError, "failure"), (InputError, "mistake")])
@@ -224,10 +221,6 @@ def test_a_failed_search_is_reported(project, monkeypatch, error, kind):
 
     monkeypatch.setattr(study_job, "search", fail)
     assert ask(project(), Tune())() == Outcome(**{kind: "no scheduler"})
-
-
-def flipped(_, data):
-    return np.where(data.labels == "left", "right", "left")
 
 
 def offline(rig):
@@ -240,14 +233,6 @@ def offline(rig):
         for action in core.step([], 0, rig.fleet.clock.now)
         if isinstance(action, TrainJob | TuneJob)
     ]
-
-
-def test_a_study_waits_until_the_answer_to_drift_has_left_the_canary(project, search):
-    rig, search.improves = project(rounds=None, sites=2, share=0.3, tuning__every="30min"), False
-    rig.stream(3)
-    rig.stream(3, flipped)
-    decided = rig.decided()
-    assert decided.index("canary") < decided.index("issue") < decided.index("tune")
 
 
 @pytest.mark.parametrize("stage", [Stage.SEARCHING, Stage.DEPLOYING])

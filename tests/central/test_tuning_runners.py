@@ -16,7 +16,7 @@ from siftline_central.tuning.runners import OUT_OF_TIME, LocalRunner
 from siftline_central.tuning.search import search
 from siftline_central.tuning.settings import TuningSettings
 from siftline_central.tuning.spread import ClusterRunner
-from siftline_central.tuning.trials import Order
+from siftline_central.tuning.trials import Order, run_trial
 from siftline_common.errors import InputError, SiftlineError
 from siftline_common.metric import Metric
 from tests import unruly_worker
@@ -43,6 +43,11 @@ def unruly(request):
         return
     with local_cluster(1) as cluster, connect(cluster.scheduler_address, 120) as client:
         yield ClusterRunner(client, GROUND, START, unruly_worker.__name__)
+
+
+class InProcess(LocalRunner):
+    def wait(self):
+        return run_trial(GROUND, START, self._orders.pop(0))
 
 
 def run(runner, conduct, **limits):
@@ -84,13 +89,15 @@ def test_a_study_survives_the_loss_of_a_clusters_worker_and_leaves_no_process():
     with local_cluster(2) as cluster:
         with connect(cluster.scheduler_address, 120) as client:
             runner = ClusterRunner(client, GROUND, START, unruly_worker.__name__)
+            assert runner.slots == 2
             cluster.sync(cluster.workers[0].close)
             trial = run(runner, BEHAVES)
             assert trial.state == "done"
         wait_until(lambda: is_gone(trial))
 
 
-def test_a_search_that_is_cut_off_resumes_on_a_cluster():
+def test_a_search_that_is_cut_off_resumes_on_a_cluster(monkeypatch):
+    """Only the cluster's one worker starts a process, as each takes seconds to load torch."""
     heard = []
 
     def crash_at_the_second(trial):
@@ -98,14 +105,15 @@ def test_a_search_that_is_cut_off_resumes_on_a_cluster():
         if len(heard) == 2:
             raise KeyboardInterrupt
 
+    monkeypatch.setattr("siftline_central.tuning.search.LocalRunner", InProcess)
     with pytest.raises(KeyboardInterrupt):
         search(GROUND, START, TuningSettings(trials=6, **SMALL), hear=crash_at_the_second)
     assert (heard[0].acquisition, heard[0].accuracy) == ("incumbent", 1)
 
-    with local_cluster(2) as cluster:
+    with local_cluster(1) as cluster:
         settings = TuningSettings(trials=6, cluster=cluster.scheduler_address, **SMALL)
         findings = search(GROUND, START, settings, done=heard[:], hear=heard.append)
-        assert all(worker.state.executed_count for worker in cluster.workers.values())
+        assert cluster.workers[0].state.executed_count == 4
     assert len(heard) == 6
     assert [trial.acquisition for trial in heard].count("incumbent") == 1
     assert "failed" not in {trial.state for trial in heard}
