@@ -16,7 +16,6 @@ from siftline_central.config import ProjectSettings
 from siftline_central.decisions.alarms import load_detector
 from siftline_central.decisions.consulting import load_policy
 from siftline_central.jobs import plan_job
-from siftline_central.service import serve
 from siftline_central.store import database
 from siftline_central.store.caches import discard_features
 from siftline_central.store.commands import Command, Outcome
@@ -148,6 +147,8 @@ def run_command(
             while (outcome := answered()) is None:
                 try:
                     with own_folder(folder, wait_s=0):
+                        from siftline_central.service import serve  # half a second, for onnx
+
                         serve(folder, settings, lambda: answered() is not None, online=False)
                 except FolderInUseError:
                     time.sleep(_POLL_S)
