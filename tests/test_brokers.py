@@ -254,6 +254,8 @@ def test_a_password_is_asked_for_and_is_not_an_argument(with_broker, monkeypatch
     with_broker(url="mqtts://hub:secret@127.0.0.1")
     central("invite", "gate", "--username", "gate", "--out", "invite", input="s:3/cret\n")
     assert Invite.read(Path("invite")).endpoint.broker.password == "s:3/cret"
+    monkeypatch.setenv("SIFTLINE_BROKER_PASSWORD", "secret")
+    assert "coordinator's" in central("invite", "b", "--username", "b", "--out", "b", code=2)
     monkeypatch.setenv("SIFTLINE_BROKER_PASSWORD", "s:3/#")
     assert settled(BrokerSettings(url="mqtts://hub@127.0.0.1")).address.password == "s:3/#"
 

@@ -9,7 +9,7 @@ from cryptography import x509
 from cryptography.x509.oid import NameOID
 
 from siftline_central.brokers import authority
-from siftline_central.brokers.settings import BrokerSettings
+from siftline_central.brokers.settings import PASSWORD, BrokerSettings
 from siftline_central.store.database import Identity
 from siftline_central.store.sites import Site
 from siftline_common.errors import InputError
@@ -67,6 +67,8 @@ def site_broker(settings: BrokerSettings, given: Credentials) -> Broker:
             )
     if broker.password and not broker.username:
         raise InputError("a password needs a username")
+    if own.password and broker.password == own.password and broker.username != own.username:
+        raise InputError(f"its password is the coordinator's; is {PASSWORD} still set?")
     has_login = bool(broker.username or given.certificate or given.key)
     if settings.serve:
         if has_login or given.client_id:

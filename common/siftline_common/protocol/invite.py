@@ -77,7 +77,7 @@ class Invite(msgspec.Struct, frozen=True):
             return msgspec.json.decode(content.removeprefix(codecs.BOM_UTF8), type=cls)
         except OSError as error:
             raise InputError(f"{path}: {error.strerror}") from error
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise InputError(
                 f"{path} is not an invite as `siftline-central invite` writes it: {error}"
             ) from error
