@@ -12,6 +12,7 @@ import click
 
 from siftline_common import console
 from siftline_common.errors import InputError
+from siftline_common.plugins import relative_to
 from siftline_common.site_settings import SELECTORS
 
 if TYPE_CHECKING:
@@ -30,6 +31,11 @@ _SETTINGS = {
     "classes": "model.classes",
     "cluster": "tuning.cluster",
 }
+
+
+def _from_here(name: str) -> str:
+    """`module:object` may name a module in the current folder."""
+    return relative_to(Path(), name)
 
 
 def scenario_options(*, repeat: bool) -> Callable[[console.Function], console.Function]:
@@ -84,6 +90,7 @@ def scenario_options(*, repeat: bool) -> Callable[[console.Function], console.Fu
         click.option("--budget", multiple=repeat, metavar="RATE", help="A rate for each site."),
         click.option(
             "--selector",
+            type=_from_here,
             multiple=repeat,
             metavar="NAME",
             help=f"{', '.join(SELECTORS)}, or file.py:object.",
@@ -158,7 +165,7 @@ def compare(
     """Compare selectors and budgets on the same splits. Writes report.html and results.csv.
 
     --selector, --share, --uplink and --budget repeat, and every pairing is an arm. Without
-    --selector, the arms are auto and random.
+    --selector, the arms are the scenario's selector, by default auto, and random.
     """
     from rich.console import Console
 

@@ -31,6 +31,13 @@ def bars(tmp_path_factory):
     return write_bars(tmp_path_factory.mktemp("data") / "bars.npz")
 
 
+@pytest.fixture
+def mails(tmp_path):
+    path = tmp_path / "mails.svm"
+    path.write_text("".join(f"{i % 2} {1 + i % 2}:1 {10 + i % 7}:1\n" for i in range(100)))
+    return path
+
+
 def sim(*arguments, code=0):
     """The command in this process, which is then left as it was."""
     handler = signal.getsignal(signal.SIGTERM)
@@ -146,8 +153,16 @@ def test_a_mistake_gets_one_message_and_exit_code_2(bars, tmp_path, arguments, m
     assert not (tmp_path / "out").exists()
 
 
-def test_sparse_rows_need_no_model_to_be_named(tmp_path):
-    data = tmp_path / "mails.svm"
-    data.write_text("".join(f"{i % 2} {1 + i % 2}:1 {10 + i % 7}:1\n" for i in range(100)))
-    sim("run", "--data", data, "--out", tmp_path, "--sites", 1, "--rounds", 1)
+def test_sparse_rows_need_no_model_to_be_named(mails, tmp_path):
+    sim("run", "--data", mails, "--out", tmp_path, "--sites", 1, "--rounds", 1)
     assert json.loads((tmp_path / "result.json").read_text())["stream_accuracy"] > 0.9
+
+
+def test_a_selector_may_be_a_module_in_the_current_folder(mails, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "picky.py").write_text("def none(batch):\n    return batch.draws * float('nan')\n")
+    sim(
+        "run", "--data", mails, "--out", "out", "--sites", 1, "--selector", "picky:none",
+        "--set", "site.audit_share=0",
+    )  # fmt: skip
+    assert json.loads((tmp_path / "out/result.json").read_text())["samples_sent"] == 0
