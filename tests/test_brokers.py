@@ -18,7 +18,8 @@ from click.testing import CliRunner
 
 from siftline_central import project
 from siftline_central.brokers.embedded import free_port
-from siftline_central.brokers.settings import BrokerSettings, settled
+from siftline_central.brokers.readiness import settled
+from siftline_central.brokers.settings import BrokerSettings
 from siftline_central.cli import main
 from siftline_central.config import ProjectSettings
 from siftline_central.service import serve

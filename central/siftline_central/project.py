@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from siftline_central import config
-from siftline_central.brokers.settings import settled
+from siftline_central.brokers.readiness import settled
 from siftline_central.cold_start import check_cold_start, note_cold_start
 from siftline_central.config import ProjectSettings
 from siftline_central.decisions.alarms import load_detector

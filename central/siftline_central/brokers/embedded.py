@@ -9,10 +9,10 @@ import random
 import socket
 import sys
 
+from siftline_central.brokers.settings import HOST
 from siftline_common.children import Parent
 from siftline_common.errors import SiftlineError
 
-HOST = "127.0.0.1"
 # Invites carry the port, so it must be free at every start. Outgoing connections take higher ones.
 _PORTS = range(20_000, 32_000)
 

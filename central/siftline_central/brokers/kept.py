@@ -10,7 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from siftline_central.brokers import embedded, mosquitto
-from siftline_central.brokers.settings import BrokerSettings, find_mosquitto
+from siftline_central.brokers.readiness import find_mosquitto
+from siftline_central.brokers.settings import BrokerSettings
 from siftline_central.store.database import Identity
 from siftline_common.children import Child
 from siftline_common.errors import SiftlineError

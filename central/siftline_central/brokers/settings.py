@@ -1,21 +1,18 @@
 """The `[broker]` settings. There are three kinds: embedded, served by us, and somebody else's."""
 
-import dataclasses
-import os
 import re
-import shutil
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
 from msgspec.structs import replace
 
-from siftline_central.brokers.embedded import HOST, free_port
 from siftline_common.config import about, check_quantity
 from siftline_common.errors import InputError
 from siftline_common.protocol.framing import Broker
 from siftline_common.units import parse_duration
 
+HOST = "127.0.0.1"  # of the embedded broker
 PASSWORD = "SIFTLINE_BROKER_PASSWORD"  # a variable, as other users can read a command line
 _FILES = ("ca", "certificate", "key")
 
@@ -107,27 +104,3 @@ class BrokerSettings(msgspec.Struct, frozen=True):
     def anchored(self, folder: Path) -> "BrokerSettings":
         paths = {name: str(folder / path) for name in _FILES if (path := getattr(self, name))}
         return replace(self, **paths)
-
-
-def settled(broker: BrokerSettings) -> BrokerSettings:
-    """With what `init` decides once, after checking what `run` will need."""
-    from siftline_central.brokers.access import existing_broker
-
-    if broker.serve:
-        find_mosquitto()
-    elif broker.url:
-        existing_broker(broker)
-        address = broker.address
-        if address.username and not address.password and (password := os.environ.get(PASSWORD)):
-            return replace(broker, url=dataclasses.replace(address, password=password).url)
-    elif not broker.port:
-        return replace(broker, port=free_port())
-    return broker
-
-
-def find_mosquitto() -> str:
-    # Debian puts it in /usr/sbin, which is not on an ordinary user's PATH.
-    path = shutil.which("mosquitto") or shutil.which("mosquitto", path="/usr/sbin:/usr/local/sbin")
-    if path is None:
-        raise InputError("broker.serve needs Mosquitto 2; on Debian, apt install mosquitto")
-    return path
