@@ -24,7 +24,7 @@ from siftline_common.samples.sheets import read_sheet
 
 _MAX_NAME_CHARACTERS = 100
 _COLUMNS = ("site", *(field.name for field in fields(Credentials)))
-# Any other is refused: with its login under a wrong heading, a site would get the coordinator's.
+# Any other is refused, or a login under a wrong heading would be lost without a word.
 _FOR_PEOPLE = ("comment", "description", "location", "note", "remark")
 
 
@@ -114,8 +114,6 @@ def read_site_list(path: Path) -> dict[str, Credentials]:
         wanted = {}
         for row, line in enumerate(columns["site"].lines):
             cells = {n: c.texts[c.codes[row]].strip() for n, c in columns.items() if n in _COLUMNS}
-            if odd := [n for n, cell in cells.items() if n != "site" and not cell.isprintable()]:
-                raise InputError(f"line {line}: its {odd[0]} holds a character that cannot be seen")
             if not (site := tidy(cells.pop("site"))) or site in wanted:
                 raise InputError(
                     f"line {line}: " + (f"{site!r} is listed twice" if site else "no site is named")

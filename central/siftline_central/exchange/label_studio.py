@@ -2,7 +2,6 @@
 
 import base64
 import codecs
-import io
 import itertools
 import json
 import math
@@ -20,7 +19,7 @@ import numpy as np
 from siftline_central.exchange.entries import Entry
 from siftline_central.exchange.ids import MODEL_LABELLED, Stamp
 from siftline_central.exchange.listing import Filter, Listed, known_labels, pages
-from siftline_central.exchange.writing import ID, cell_of, drafted, picture_of
+from siftline_central.exchange.writing import ID, cell_of, drafted, png_of
 from siftline_central.store.categories import category_names
 from siftline_central.store.database import Store
 from siftline_common.errors import InputError
@@ -130,10 +129,8 @@ def _shown(layout: Layout, sample: Array, names: dict[int, str]) -> object:
             series = dict(zip(_channels(layout), channels, strict=True))
             return {_STEP: list(range(len(sample)))} | series
         case Images() | Clips():
-            file = io.BytesIO()
             pixels = np.concatenate(sample, axis=1) if isinstance(layout, Clips) else sample
-            picture_of(pixels).save(file, "PNG")
-            return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+            return f"data:image/png;base64,{base64.b64encode(png_of(pixels)).decode()}"
 
 
 class _Choices(msgspec.Struct):
