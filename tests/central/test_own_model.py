@@ -264,6 +264,7 @@ def test_weights_that_do_not_fit_are_named_and_objects_are_not_unpickled(theirs,
         b'"dog",\n"cat",\n,\n',
         b'index,name\n"0","dog"\n"1","cat"\n',
         b"cat;1\ndog;0\n",
+        b"Our pets,\nindex,name\n0,dog\n1,cat\n",
     ],
 )
 def test_classes_are_read_as_people_save_them(content, tmp_path):
@@ -288,7 +289,18 @@ def test_names_may_hold_commas_and_numbers(text, names, tmp_path):
     assert read_classes(tmp_path / "classes") == names
 
 
-@pytest.mark.parametrize("content", [b"", b"a\nb\na", b'["a", "b"', b'["a", null]', b"\xe9\nb"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"",
+        b"a\nb\na",
+        b'["a", "b"',
+        b'["a", null]',
+        b"\xe9\nb",
+        b"index,name,note\n0,a,new\n1,b,old",
+        b'// ours\n["a", "b"]',
+    ],
+)
 def test_a_bad_file_of_classes_is_named(content, tmp_path):
     (tmp_path / "classes").write_bytes(content)
     with pytest.raises(InputError, match="classes: "):

@@ -7,11 +7,14 @@ import os
 import re
 from collections import Counter
 from collections.abc import Sequence
+from itertools import dropwhile
 from pathlib import Path
 
 from siftline_common.errors import InputError
 from siftline_common.samples.labels import label_text, scalar_text
 from siftline_common.schema import MAX_CLASSES
+
+_NO_NAME = re.compile(r'```|[\[{]\s*("|$)|0[,;\t](?!\d)')  # a part of a table, or of JSON
 
 
 def is_list(text: str) -> bool:
@@ -67,19 +70,27 @@ def _names(text: str) -> list[object]:
     lines = [line.strip() for line in text.splitlines() if line.strip(" \t,;")]
     tables = [_rows(lines, separator) for separator in ",;\t"]
     for rows in tables:
-        has_header = rows and not any(scalar_text(cell).isdigit() for cell in rows[0])
-        body = rows[1:] if has_header else rows
+        body = list(dropwhile(_is_heading, rows))
         if all(len(row) == 2 for row in body) and (names := _in_order(body)):
             return names
     numbered = [re.fullmatch(rf"{place}[\s:,]+(.+)", line) for place, line in enumerate(lines)]
     if all(numbered):
         return [match[1] for match in numbered if match]
+    if odd := next(filter(_NO_NAME.match, lines), None):
+        raise ValueError(
+            f"{odd[:40]!r} is no name; give one class a line, two columns of numbers from 0 and "
+            "names, or JSON alone"
+        )
     # A name may hold commas without quotes, as ImageNet's do.
     return [cells[0] for cells in tables[0]] if {*map(len, tables[0])} == {1} else [*lines]
 
 
+def _is_heading(row: list[str]) -> bool:
+    return not any(scalar_text(cell).isdigit() for cell in row)
+
+
 def _rows(lines: list[str], separator: str) -> list[list[str]]:
-    rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    rows = csv.reader((f"{line}\n" for line in lines), delimiter=separator, skipinitialspace=True)
     return [[cell for cell in row if cell] for row in rows]
 
 
