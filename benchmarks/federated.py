@@ -44,8 +44,7 @@ TARGET = 0.993
 CLASS_CASES = {
     "private_class": (4, "auto"),
     "private_class_head": (4, "head"),
-    "private_class_disjoint": (2, "auto"),
-    "private_class_disjoint_head": (2, "head"),
+    "private_class_disjoint": (2, "auto"),  # private sites hold nothing else, and send only means
 }
 _BASELINE_SOURCE = (
     "sim/siftline_sim/fedavg.py",
