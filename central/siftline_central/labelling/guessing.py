@@ -20,7 +20,7 @@ _BATCH_SAMPLES, _BATCH_BYTES, _BATCH_S, _FIRST_BATCH = 512, 8_000_000, 0.1, 8
 _RELIST_S = 60.0  # labels move samples within reach that were not before
 _RANK_EVERY_S = 1.0
 _TRIM_EVERY = 1000  # guesses
-_DOUBTED = 0.1  # how much likelier another class must be than the label
+_DOUBTED = 0.5  # how much likelier another class must be; less lists many that are merely hard
 _REST, _LONG_REST = 2, 9  # times the work: for the queue, and for checking labels
 
 
