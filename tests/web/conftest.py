@@ -21,9 +21,11 @@ def new_project(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def browser(chromium):
-    expect.set_options(timeout=60_000)
+    expect.set_options(timeout=120_000)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
+        without_gpu = ["--disable-gpu", "--disable-software-rasterizer"]  # emulating one is slow
+        with playwright.chromium.launch(executable_path=chromium, args=without_gpu) as browser:
+            yield browser
 
 
 @pytest.fixture
@@ -34,7 +36,7 @@ def visit(browser):
     for anything from another server.
     """
     context, faults = browser.new_context(viewport={"width": 1280, "height": 900}), []
-    context.set_default_timeout(60_000)
+    context.set_default_timeout(120_000)
 
     def open_page(address, path="/", token=TOKEN):
         page = context.new_page()

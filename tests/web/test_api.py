@@ -169,6 +169,7 @@ def test_prometheus_reads_the_figures_of_the_status(project):
     found = {(s.name, s.labels.get("site")): s.value for f in families for s in f.samples}
     status = project.get("/status")
     assert found["siftline_samples", None] == status["samples"]
+    assert found["siftline_gate_lacking_labels", None] == status["labelling"]["gate_lacks"]
     assert found["siftline_site_seen_total", "site-2"] == 198
     sent = found["siftline_site_uplink_bytes_total", "site-1"]
     assert sent == status["sites"]["site-1"]["uplink_bytes"] > 0

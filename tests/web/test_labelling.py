@@ -19,6 +19,9 @@ from tests.web.serving import client_for, served, stepping
 
 LEFT, NOTE = "<b>left</b>", "<img src=x onerror=alert(1)>"
 LAYOUT = Table((Column("<i>x</i>"), Column("note", (NOTE,))), "side")
+# The second press must do nothing. From within the page, no delay can come between the two.
+BOUNCING_ENTER = """for (const _ of [1, 2])
+    document.body.dispatchEvent(new KeyboardEvent("keydown", {key: "Enter", bubbles: true}))"""
 
 
 def rows(count, seed):
@@ -49,8 +52,7 @@ def test_100_correct_guesses_take_three_keystrokes_and_no_audit_sample_goes_with
     for pressed in range(3):
         expect(page.locator("#accept")).to_be_enabled()
         expect(page.locator("#accept")).to_have_text("Accept 40 guesses")
-        page.keyboard.press("Enter")
-        page.keyboard.press("Enter") if pressed == 0 else None  # a bounce, which must do nothing
+        page.keyboard.press("Enter") if pressed else page.evaluate(BOUNCING_ENTER)
     wait_until(lambda: store.samples.labelled_count() >= had + 120)
     expect(page.locator("#accept")).to_be_enabled()
     accepted = [each for each in shown(store, range(101, before + 1)) if each.label]

@@ -17,6 +17,7 @@ def test_a_new_projects_pages_say_what_is_missing_and_fit_a_phone(new_project, v
         "/training": "Nothing has been decided yet",
         "/tuner": "The tuner has not run yet",
         "/releases": "No sites have been invited yet",
+        "/labelling": "Nothing waits for a label",
         "/reference": "/api/v1/rollback",
     }
     with served(new_project) as address:
@@ -37,7 +38,7 @@ def test_names_stay_text_and_a_refresh_keeps_what_is_being_typed(rig, visit):
     labels = np.where(data.labels == "left", LINK, "%{x} & co").astype(object)
     rig = rig(data=Dataset(data.layout, data.inputs, labels))
     (site,) = rig.store.sites.all()
-    site.name = MARKUP
+    site.name, site.refused = MARKUP, 2
     with rig.store.transaction:
         rig.store.sites.save(site)
     rig.fleet.coordinator.restart()
@@ -45,6 +46,7 @@ def test_names_stay_text_and_a_refresh_keeps_what_is_being_typed(rig, visit):
     rig.wait(600)
     with served(rig.store.folder) as address, stepping(rig):
         page = visit(address)
+        expect(page.locator("#news")).to_have_text(f"{MARKUP}: 2 parcels were refused")
         page.get_by_role("button", name=MARKUP).click()
         chart = page.locator("#site-predictions")
         expect(chart.locator(".xtick")).to_have_text(["%{x} & co", f"{LINK[:13]}…"])

@@ -41,9 +41,7 @@ def _describe_sight(sight: audit.Sight) -> str:
     text = "The gate has the labels that it needs"
     if sight.lacking:
         text = f"The gate lacks {_some(sight.lacking, 'label')} of audit samples; "
-        text += (
-            "label those on the Labelling page" if sight.waiting else "sites have yet to send them"
-        )
+        text += "they head the labelling queue" if sight.waiting else "sites have yet to send them"
     if sight.passed_over:
         drawn = sight.passed_over + sight.labelled
         text += (

@@ -27,6 +27,7 @@ _PROJECT = (
     ("labelled_samples", "labelled_samples", "Those of them that have a label."),
     ("audit_samples", "audit_samples", "Those of them that are audit samples."),
     ("new_labels", "new_labels", "Labels since the last retrain began."),
+    ("gate_lacking_labels", "gate_lacks", "Labels of audit samples that the gate lacks."),
 )
 _SITE = (
     ("release", "release", "The release that it serves."),
@@ -72,7 +73,7 @@ class _Figures(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("siftline_healthy", "1 if /health finds no problem.", self.healthy)
-        status = dict(self.status)
+        status = self.status | self.status["labelling"]
         status["training_failure"] = bool(status["training_failure"])
         for name, key, about in _PROJECT:
             if status[key] is not None:

@@ -69,6 +69,7 @@ function show() {
   $("accept").hidden = view !== "queue" && view !== "doubted";
   $("accept").disabled = turning || settling > 0 || !state.samples.length;
   for (const id of ["skip", "delete", "look"]) $(id).disabled = !chosen().length;
+  $("hint").hidden = !state.samples.length || $("said").textContent !== "";
   $("skip").hidden = view !== "queue";
   $("undo").disabled = !undoable.length && !waiting;
   $("filters").parentNode.hidden = view !== "labelled";
