@@ -56,13 +56,21 @@ def mosquitto(start_mosquitto):
     return port
 
 
+@pytest.fixture(scope="session")
+def first_releases(tmp_path_factory):
+    return tmp_path_factory.mktemp("first-releases")
+
+
 @pytest.fixture
-def rig(tmp_path_factory):
-    """Makes virtual fleets: real cores, joined by simulated links."""
-    made = []
+def rig(tmp_path_factory, first_releases, request):
+    """Makes virtual fleets: real cores, joined by simulated links.
+
+    Tests share first releases, unless they use `monkeypatch`, which may change the training.
+    """
+    made, shelf = [], None if "monkeypatch" in request.fixturenames else first_releases
 
     def make(**options):
-        made.append(Rig(tmp_path_factory.mktemp("rig"), **options))
+        made.append(Rig(tmp_path_factory.mktemp("rig"), shelf=shelf, **options))
         return made[-1]
 
     yield make

@@ -1,7 +1,9 @@
 """Small data, a virtual fleet and real commands, for tests that join both ends."""
 
+import hashlib
 import itertools
 import json
+import shutil
 import socket
 import subprocess
 import sys
@@ -12,13 +14,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from siftline_central import project
 from siftline_central.federation.settings import has_flower
+from siftline_central.jobs import plan_job
 from siftline_central.store.commands import Retrain
 from siftline_common.config import load_settings
 from siftline_common.protocol.sealing import coordinator_channel
 from siftline_common.samples.prepare import prepare_batch
 from siftline_common.samples.readers import Dataset
-from siftline_common.schema import Clips, Column, Sparse, Table
+from siftline_common.schema import Clips, Column, Sparse, Table, to_bytes
 from siftline_common.transport import Publish
 from siftline_sim.engine import deploy
 from siftline_sim.plan import make_plan
@@ -87,13 +91,26 @@ def scenario(**options):
     return load_settings(Scenario, None, (defaults | options).items())
 
 
+def _deploy_once(folder, chosen, plan, shelf):
+    """Projects with the same first release are copies of one, which is kept in `shelf`."""
+    settings, initial = chosen.settings(len(plan.names))[0], plan.initial
+    facts = plan_job(settings, 1), settings.gate, settings.broker, initial.layout, [*initial.labels]
+    made = shelf / hashlib.sha256(repr(facts).encode() + to_bytes(initial.inputs)).hexdigest()
+    if not made.exists():
+        project.create_project(folder / "first", initial, settings, wall=0)
+        shutil.move(folder / "first", made)
+    return deploy(folder, chosen, plan, made)
+
+
 class Rig:
     """One site unless asked otherwise. `site__share=1` sets `site.share`."""
 
-    def __init__(self, folder, data=None, **options):
+    def __init__(self, folder, data=None, shelf=None, **options):
         self.scenario = scenario(**{"sites": 1, "rounds": 0} | options)
         plan = make_plan(data or points(200), self.scenario)
-        self.fleet = VirtualFleet(deploy(folder, self.scenario, plan), self.scenario)
+        terms = folder, self.scenario, plan
+        deployment = _deploy_once(*terms, shelf) if shelf else deploy(*terms)
+        self.fleet = VirtualFleet(deployment, self.scenario)
         self.site = self.fleet.sites[0]
         self.store = self.fleet.coordinator.store
         self._initial = len(plan.initial)

@@ -1,6 +1,7 @@
 """Typed settings from a TOML file and `--set KEY=VALUE`, and back to a commented file."""
 
 import difflib
+import functools
 import json
 import textwrap
 import tomllib
@@ -15,6 +16,7 @@ from siftline_common.errors import InputError
 
 FORMAT = 1
 Settings = TypeVar("Settings", bound=msgspec.Struct)
+_type_info = functools.cache(inspect.type_info)  # it takes longer than all the rest of a reading
 
 
 def about(description: str, **limits: Any) -> msgspec.Meta:
@@ -49,7 +51,7 @@ def load_settings(
     place = f"{path}: " if path else ""
     if values.pop("format", FORMAT) != FORMAT:
         raise InputError(f"{place}this Siftline reads format = {FORMAT} only")
-    _check_keys(inspect.type_info(kind), values, "", place)
+    _check_keys(_type_info(kind), values, "", place)
     overrides = list(overrides)
     for key, value in overrides:
         *sections, name = key.split(".")
@@ -59,7 +61,7 @@ def load_settings(
             if not isinstance(table, dict):
                 raise InputError(f"{key}: {section} is not a section")
         table[name] = value
-    _check_keys(inspect.type_info(kind), values, "", "")
+    _check_keys(_type_info(kind), values, "", "")
     try:
         # Not strict, so that the text of a `--set` becomes a number or a flag where one is due.
         return msgspec.convert(values, kind, strict=False)
@@ -88,10 +90,10 @@ def parse_overrides(pairs: Iterable[str]) -> list[tuple[str, Any]]:
 def render_settings(settings: msgspec.Struct) -> str:
     """TOML for a struct of sections, with each setting's description above it."""
     lines = [f"format = {FORMAT}"]
-    for section, _, _ in _fields(inspect.type_info(type(settings))):
+    for section, _, _ in _fields(_type_info(type(settings))):
         values = getattr(settings, section)
         lines += ["", f"[{section}]"]
-        for name, _, description in _fields(inspect.type_info(type(values))):
+        for name, _, description in _fields(_type_info(type(values))):
             lines += textwrap.wrap(description, 98, initial_indent="# ", subsequent_indent="# ")
             lines.append(f"{name} = {json.dumps(getattr(values, name), ensure_ascii=False)}")
     return "\n".join(lines) + "\n"

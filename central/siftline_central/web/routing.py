@@ -16,6 +16,7 @@ from siftline_central.config import ProjectSettings
 from siftline_central.store import database
 from siftline_central.store.commands import Command, Outcome
 from siftline_central.store.database import Store
+from siftline_central.store.snapshots import snapshot
 from siftline_central.web.keeper import Pulse
 
 API = "/api/v1"
@@ -84,9 +85,7 @@ LastPulse = Annotated[Pulse, Depends(_pulse)]
 
 
 def _snapshot(folder: Folder) -> Iterator[Store]:
-    with closing(Store(folder / database.FILE)) as store:
-        store.transaction.execute("PRAGMA query_only = ON")
-        store.transaction.execute("BEGIN")
+    with snapshot(folder) as store:
         yield store
 
 
