@@ -16,7 +16,7 @@ from siftline_sim import demo
 from siftline_sim.cli import main
 from tests.recipes import recipe
 from tests.relay import Relay
-from tests.rigs import needs_flower, write_bars
+from tests.rigs import needs_flower, points, write_bars
 from tests.tuning_rigs import local_cluster
 
 pytestmark = pytest.mark.usefixtures("few_batches")
@@ -36,6 +36,16 @@ def mails(tmp_path):
     path = tmp_path / "mails.svm"
     path.write_text("".join(f"{i % 2} {1 + i % 2}:1 {10 + i % 7}:1\n" for i in range(100)))
     return path
+
+
+@pytest.fixture
+def linear(tmp_path):
+    """Options for the cheapest runs whose accuracy still depends on the split."""
+    train, test = points(200), points(1000, seed=1)
+    arrays = {"x_train": train.inputs, "y_train": train.labels.astype(str)}
+    np.savez(tmp_path / "rows.npz", **arrays, x_test=test.inputs, y_test=test.labels.astype(str))
+    options = "--model pac --label-noise 0.2 --sites 1 --rounds 1 --share 0.1 --duration 1h"
+    return "--data", tmp_path / "rows.npz", *options.split()
 
 
 def sim(*arguments, code=0):
@@ -77,15 +87,16 @@ def test_a_live_run_counts_the_bytes_that_a_relay_sees(bars, tmp_path, mosquitto
     )
 
 
-def test_compare_writes_a_row_for_each_arm_seed_and_round(bars, tmp_path):
+def test_compare_writes_a_row_for_each_arm_seed_and_round(linear, tmp_path):
     done = sim(
-        "compare", "--data", bars, "--out", tmp_path, "--sites", 1, "--rounds", 1,
-        "--seeds", 2, "--share", 0.1, "--selector", "margin", "--selector", "random", *QUICK,
+        "compare", *linear, "--out", tmp_path, "--seeds", 2,
+        "--selector", "margin", "--selector", "random",
     )  # fmt: skip
     with (tmp_path / "results.csv").open() as file:
         rows = {(r["selector"], r["seed"], r["round"]): r for r in csv.DictReader(file)}
     assert len(rows) == 2 * 2 * 2
     assert rows["margin", "1", "0"]["accuracy"] == rows["random", "1", "0"]["accuracy"]
+    assert rows["margin", "1", "0"]["accuracy"] != rows["margin", "0", "0"]["accuracy"]
     assert "margin" in done.output
 
 
@@ -108,12 +119,9 @@ def test_compare_sets_private_sites_beside_stock_fedavg(bars, tmp_path):
     assert (rows["auto", 2]["samples_sent"], rows["auto", 2]["release"]) == ("0", "3")
 
 
-def test_compare_gives_the_same_results_on_a_cluster(bars, tmp_path):
+def test_compare_gives_the_same_results_on_a_cluster(linear, tmp_path):
     def compare(out, *options):
-        sim(
-            "compare", "--data", bars, "--out", out, "--sites", 1, "--rounds", 1,
-            "--seeds", 1, "--share", 0.1, *QUICK, *options,
-        )  # fmt: skip
+        sim("compare", *linear, "--out", out, "--seeds", 1, *options)
         with (out / "results.csv").open() as file:
             return [row | {"train_seconds": None} for row in csv.DictReader(file)]
 
