@@ -16,7 +16,7 @@ _DAMAGE = sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB
 _NO_ROOM = sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR
 _NO_ACCESS = sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_PERM
 _BUSY = sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL
-_ROOM_BYTES = 1_000_000
+ROOM_BYTES = 1_000_000
 
 
 class FolderInUseError(InputError):
@@ -86,7 +86,7 @@ def has_room(folder: Path) -> bool:
     """By trying, as free space knows nothing of quotas, or of a disk that has become read-only."""
     try:
         with tempfile.TemporaryFile(dir=folder) as file:
-            file.write(os.urandom(_ROOM_BYTES))  # zeros would take no room where files compress
+            file.write(os.urandom(ROOM_BYTES))  # zeros would take no room where files compress
     except OSError:
         return False
     return True

@@ -1,5 +1,6 @@
 """A site's status, read from its folder whether or not its agent runs."""
 
+import shutil
 import sqlite3
 from contextlib import closing, suppress
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from siftline_common.database import is_owned
+from siftline_common.database import ROOM_BYTES, is_owned
 from siftline_common.errors import SiftlineError
 from siftline_edge.local_head.storage import Storage
 from siftline_edge.sources.counts import read_counts
@@ -30,6 +31,8 @@ def read_status(folder: Path) -> dict[str, Any]:
         if counts.state == "stopped":
             counts.problem = ""
     troubles = [f"{name}: {counts.problem}" for name, counts in inputs.items() if counts.problem]
+    if shutil.disk_usage(folder).free < ROOM_BYTES:  # the agent could not write that down
+        troubles.append("the disk is full, so samples are not saved and these counts may be old")
     return {
         "site": state.invite.site,
         "running": running,

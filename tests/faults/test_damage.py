@@ -101,6 +101,13 @@ def test_a_site_that_has_lost_its_identity_asks_for_the_invite():
     assert after_one_more_sample(invite="invite")["site"] == "gate"
 
 
+def test_status_shows_a_full_disk_which_the_agent_could_not_write_down(monkeypatch):
+    usage = shutil.disk_usage(".")
+    assert "disk is full" not in str(read_status(Path("site")))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=0))
+    assert "disk is full" in read_status(Path("site"))["problems"][-1]
+
+
 def test_a_damaged_store_is_named_and_not_backed_up():
     path = Path("project/coordinator.db")
     overwrite(path, first_bytes(path, "SELECT raw FROM samples"), whole_page=True)
