@@ -1,6 +1,7 @@
 """A project that starts without labels: what its samples will look like, and when it retrains."""
 
 import re
+from collections import Counter
 
 from siftline_central.store.database import Store
 from siftline_central.store.records import Release
@@ -134,7 +135,10 @@ class FirstLabels:
         taken, before = self._store.samples.labels_taken(), max(learnt, self._tried)
         if taken < max(before + self._least, _GROWTH * before):
             return ""
-        if len(self._store.samples.labels()) < 2:
+        # The Labelling page asks for audit samples first, and those are held out from training.
+        teaching = Counter(self._store.samples.label_counts())
+        teaching -= Counter(self._store.samples.measuring().labels)
+        if len(teaching) < 2 or teaching.total() < self._least:
             return ""
         self._tried = taken
         if serving.blank:

@@ -131,6 +131,10 @@ def test_the_first_labels_lead_to_a_good_model_unasked(rig, tmp_path, monkeypatc
     rig.fleet.command(LabelSamples([pair for pair in labels if pair[1] == "ok"][:20]))
     rig.wait(600)
     assert rig.decided() == []  # one class teaches nothing
+    audits = {s.position for s in rig.store.samples.after() if s.sample.audit_level is not None}
+    rig.fleet.command(LabelSamples([pair for pair in labels if pair[0] in audits]))
+    rig.wait(600)
+    assert (len(rig.store.samples.labels()), rig.decided()) == (2, [])  # nor do audit samples
     for count in (30, 300):
         rig.fleet.command(LabelSamples(labels[:count]))
         rig.wait(600)
