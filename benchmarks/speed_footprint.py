@@ -7,12 +7,14 @@ from pathlib import Path
 
 import click
 import numpy as np
+import psutil
 from speed_rig import (
     SENDING,
     SHARE,
     Bench,
     Centre,
     command,
+    cpu_s,
     idle_percent,
     peak_mb,
     running,
@@ -58,21 +60,24 @@ def footprint_figures(bench: Bench) -> dict:
     return {
         "edge_rss_mb": rss_mb,
         "idle_cpu_percent": idle,
-        "first_prediction_s": np.median(starts),
+        "first_prediction_s": np.median([wall_s for wall_s, _ in starts]),
+        "first_prediction_cpu_s": np.median([spent_s for _, spent_s in starts]),
         "help_commands": len(helps),
         "help_s": max(run.wall_s for run in helps.values()),
+        "help_cpu_s": max(run.cpu_s for run in helps.values()),
     }
 
 
-def _first_prediction_s(site: Path, data: Path) -> float:
-    """From before the daemon's Python starts, until it has printed an answer."""
+def _first_prediction_s(site: Path, data: Path) -> tuple[float, float]:
+    """From before the daemon's Python starts, until it has printed an answer. Also CPU time."""
     run = command("edge", "run", site, "--replay", data, "--predictions", "-")
     began = time.perf_counter()
-    with subprocess.Popen(run, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as daemon:
+    with psutil.Popen(run, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as daemon:
         answer, taken_s = daemon.stdout.readline(), time.perf_counter() - began
+        spent_s = cpu_s(daemon)
         daemon.terminate()
     assert b"probabilities" in answer
-    return taken_s
+    return taken_s, spent_s
 
 
 def _commands() -> Iterator[tuple[str, ...]]:

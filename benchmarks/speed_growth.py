@@ -1,4 +1,4 @@
-"""A site's jobs, `init` and the simulator, each at its usual size and at ten times that.
+"""A site's jobs and the simulator, each at its usual size and at ten times that.
 
 Every job is a process of its own. Its time is CPU time, and includes its start.
 """
@@ -96,8 +96,6 @@ def _jobs(bench: Bench, live: Centre, count: int) -> dict[str, Run]:
         site = live.scratch / f"{job}-{count}"
         program = sys.executable, "-c", _ONE_CALL, site, live.invite(site.name), data, *more
         runs[job] = timed(list(program))
-    options = "--data", data, "--set", "training.steps=20"
-    runs["central_init"] = timed(command("central", "init", live.scratch / str(count), *options))
     return runs
 
 

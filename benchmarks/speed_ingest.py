@@ -15,7 +15,7 @@ from speed_rig import HOST, SENDING, Bench, Centre
 from siftline_edge.uplink import PARCELS_IN_FLIGHT
 
 _SITES = 8
-_PARCEL_SAMPLES = {"ingest": 280, "ingest_8kB": SMALL_PARCEL}  # a backlog fills a packet's 48 KiB
+_PARCEL_SAMPLES = {"ingest": 280, "ingest_8kB": SMALL_PARCEL}  # a site with a backlog sends 44 kB
 
 
 def ingest_figures(bench: Bench) -> dict:

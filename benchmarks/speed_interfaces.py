@@ -94,6 +94,7 @@ class _Site(ExitStack):
         seconds = {"library_ms": time.process_time() - began}
         ways = {"http_ms": self._post, "topic_ms": self._publish, "folder_ms": self._write}
         for way, give in islice(ways.items(), None if case.suffix else 2):
+            self._http.close()  # the daemon may have, as it was idle
             give(case, 1)
             before = self._settled_s()
             give(case, calls)
@@ -113,6 +114,7 @@ class _Site(ExitStack):
             assert all(self._agent.label_batch(islice(pairs, size)))
         seconds["library_ms"] = time.process_time() - began
         for way in ("http_ms", "topic_ms", "folder_ms"):
+            self._http.close()
             answers = [json.loads(self._request("/predict", case.body)) for _ in range(batches)]
             rows = iter([{"id": a["id"], "label": a["label"]} for batch in answers for a in batch])
             wanted, before = self._counted("labels") + size * calls, self._settled_s()
@@ -161,7 +163,7 @@ class _Site(ExitStack):
         return sum(getattr(each, what) for each in inputs)
 
     def _settled_s(self) -> float:
-        self._http.close()  # it may have been idle for too long
+        self._http.close()
         assert not json.loads(self._request("/status"))["overflowed"]  # which flushes
         return cpu_s(self.daemon)
 
@@ -212,7 +214,12 @@ def _kinds(bench: Bench) -> Iterator[tuple[str, Path, Path, dict[str, _Case]]]:
     cases = {"photo": _Case(small, small, ".jpg", 400)}
     cases["photo_12_megapixels"] = _Case(large, large, ".jpg", 40)
     cases["pixels_in_json"] = _Case(pixels, json.dumps(pixels.tolist()).encode(), "", 80)
-    yield "photos", bench.project(data), data, cases
+    for each in (each for folder in data.iterdir() for each in sorted(folder.glob("*.jpg"))[:8]):
+        (few := bench.out / "speed" / "flowers" / each.parent.name).mkdir(
+            parents=True, exist_ok=True
+        )
+        shutil.copy(each, few)
+    yield "photos", bench.project(few.parent), data, cases
 
     header, *lines = _lines(data := bench.data / "air.csv.gz")
     rows = list(csv.DictReader(line.decode() for line in [header, *lines]))

@@ -31,6 +31,7 @@ SHARE = 0.03
 SENDING = {"site.share": SHARE, "site.budget": "unlimited"}
 # Nothing but what is timed should run, so no policy may start a retrain or a study.
 _QUIET = {"retraining.policy": "never", "tuning.start": "never"}
+_BRIEFLY = "--set", "training.steps=40"
 
 
 @dataclass(frozen=True)
@@ -49,19 +50,17 @@ class Bench:
         return (usual // 10, usual) if self.quick else (usual, 10 * usual)
 
     def mnist_project(self) -> Path:
-        """With defaults. Release 1 is pinned, and release 2 briefly learnt from more samples."""
-        if not (folder := self._kept("mnist")).exists():
+        """Release 1 is pinned. Release 2 has briefly learnt from more samples."""
+        if not (folder := self._kept("mnist-quick" if self.quick else "mnist")).exists():
             with tempfile.TemporaryDirectory() as scratch, np.load(self.data / "mnist.npz") as file:
                 first, more, draft = (Path(scratch, name) for name in ("1.npz", "2.npz", "project"))
                 for path, rows in ((first, slice(INITIAL)), (more, slice(-INITIAL, None))):
                     np.savez(path, x_train=file["x_train"][rows], y_train=file["y_train"][rows])
-                _central("init", draft, "--data", first)
+                _central("init", draft, "--data", first, *(_BRIEFLY if self.quick else ()))
                 _central("import", draft, more)
-                defaults = (draft / config.FILE).read_text()
-                configure(draft, {"training.steps": 100})
+                configure(draft, {"training.steps": 20 if self.quick else 100})
                 with suppress(subprocess.CalledProcessError):  # a pin serves a rejected one too
                     _central("retrain", draft)
-                (draft / config.FILE).write_text(defaults)
                 run_command(draft, Pin(1))
                 shutil.copytree(draft, folder)
         return folder
@@ -69,7 +68,7 @@ class Bench:
     def project(self, data: Path, *options: object) -> Path:
         """The default network for `data`, hardly trained: that does not change its speed."""
         if not (folder := self._kept(data.name)).exists():
-            _central("init", folder, "--data", data, *options, "--set", "training.steps=20")
+            _central("init", folder, "--data", data, *options, *_BRIEFLY)
         return folder
 
     def _kept(self, name: str) -> Path:

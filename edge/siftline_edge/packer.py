@@ -2,6 +2,8 @@
 
 from itertools import compress
 
+import numpy as np
+
 from siftline_common.protocol.parcels import MAX_SAMPLES, Coded, Sample, Samples, encode_parcel
 from siftline_common.release.runtime import Model
 from siftline_common.samples.codec import decode, largest_batch, spoiled
@@ -14,6 +16,8 @@ from siftline_edge.spool import Spool
 from siftline_edge.state import SiteState
 
 _TRIAL_SAMPLES = 16
+# A large parcel that turns out too large is slow to code again, and gains nothing by being full.
+_LARGE_BYTES, _LARGE_FILL = 16_000, 0.9
 _NAME_AGAIN_PARCELS = 64  # the coordinator forgets a name when its last sample is deleted
 
 
@@ -59,7 +63,8 @@ class Packer:
         each = self.bytes_each(model, fidelity)
         audit_places = max(1, self.bytes_each(model) / each)  # audit samples are always lossless
         most = min(self.ready, MAX_SAMPLES, largest_batch(layout, fidelity))
-        count = max(1, min(most, int(room_bytes / each)))
+        aim_bytes = min(room_bytes, max(_LARGE_BYTES, _LARGE_FILL * room_bytes))
+        count = max(1, min(most, int(aim_bytes / each)))
         spare = not self._state.short_of_bytes
         while True:
             audits = self._auditor.due(count, audit_places)
@@ -69,7 +74,7 @@ class Packer:
             content = encode_parcel(Samples(model.number, batches, categories))
             if len(content) <= room_bytes or count == 1:
                 break
-            count = max(1, int(count * room_bytes / len(content)))
+            count = max(1, int(count * aim_bytes / len(content)))
         if selected:
             self._bytes_each[fidelity] = each
         self._named.update(categories)
@@ -96,7 +101,8 @@ def _coded(
     coarse, exact = [], selected
     if selected and fidelity != LOSSLESS:
         selected = sorted(selected, key=lambda sample: sample.id)
-        coarse = [Coded.pack(selected, layout, fidelity)]
+        coarse, exact = [Coded.pack(selected, layout, fidelity)], []
+    if coarse and layout.dtype is np.uint8:  # only pixels can be spoiled, and decoding is slow
         decoded, _ = decode(coarse[0].codec, coarse[0].data, layout, len(selected))
         ruined = spoiled(from_bytes(layout, b"".join(sample.raw for sample in selected)), decoded)
         exact = list(compress(selected, ruined))
