@@ -70,7 +70,8 @@ def _state(path: Path, old: sqlite3.Connection, spares: Spares, invite: Invite |
     except (DamagedError, sqlite3.DatabaseError, UnicodeDecodeError) as error:
         if is_disk_failure(error):
             raise
-    if (state := spares.state() or (invite and SiteState(replace(invite, model=None)))) is None:
+    afresh = SiteState(replace(invite, model=None)) if invite else None
+    if (state := spares.state() or afresh) is None:
         raise DamagedError(f"{path} is damaged, and so is its spare; start with --invite FILE")
     state.private |= spares.private
     # What was spent since the copy is not known, and damage must grant nothing.
