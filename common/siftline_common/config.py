@@ -16,7 +16,8 @@ from siftline_common.errors import InputError
 
 FORMAT = 1
 Settings = TypeVar("Settings", bound=msgspec.Struct)
-_type_info = functools.cache(inspect.type_info)  # it takes longer than all the rest of a reading
+# Cached, as it takes longer than all the rest of a reading.
+_type_info: Callable[[type], inspect.Type] = functools.cache(inspect.type_info)
 
 
 def about(description: str, **limits: Any) -> msgspec.Meta:
