@@ -1,5 +1,6 @@
 """The web server, as the coordinator's child process."""
 
+import gc
 import logging
 import socket
 import threading
@@ -59,6 +60,7 @@ def main() -> None:
 
     console.start_logging()
     app = create_app(Path(order.folder), order.access, order.settings)
+    gc.freeze()  # or a page now and then waits while the collector goes through the framework
 
     def follow() -> None:
         for pulse in requests:
