@@ -162,7 +162,7 @@ def _site_status(site: Site, release: Release, project: SiteSettings) -> Json:
     problems = [
         printable(site.problem),
         site.cloned and "two agents run as this site; give each an invite of its own",
-        site.suspect and "it finds far more mistakes than the other sites; check its labels",
+        site.suspect and "it finds far more mistakes than the others; check its inputs and labels",
         site.lopsided and "its labels favour some answers, so they cannot judge releases",
         site.over_budget and f"{site.over_budget:,} messages were over its budget, and ignored",
         site.refused and f"{site.refused:,} parcels were refused",
