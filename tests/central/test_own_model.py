@@ -194,12 +194,12 @@ def test_one_sigmoid_is_the_chance_of_the_second_class(tmp_path):
 
 
 def test_without_weights_it_learns_from_nothing():
-    onnx, _ = train_release(*pictures(), PICTURES, own("Convolutions"))
+    onnx, _ = train_release(*pictures(), PICTURES, own("Convolutions", steps=50))
     assert accuracy(onnx, *pictures(seed=1)) > 0.95
     inputs, targets = rows()
     steps = np.repeat(inputs[:, None, :2], 6, axis=1)
     schema = Schema(Sequences((6, 2)), ROWS.classes)
-    onnx, _ = train_release(steps, targets, schema, own("Attends", steps=60))
+    onnx, _ = train_release(steps, targets, schema, own("Attends", steps=60, batch_size=16))
     assert accuracy(onnx, steps, targets) > 0.9
 
 

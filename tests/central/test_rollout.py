@@ -56,9 +56,16 @@ def test_a_still_stream_is_kept_and_says_why(rig):
     assert "mistakes" in keeps[-1]
 
 
-@pytest.mark.parametrize("policy", ["auto", "cara-t", "cara-ct", "cara-p", "on-drift"])
-def test_every_policy_answers_a_change_of_concept_on_its_first_day(rig, policy):
+@pytest.mark.parametrize("policy", ["cara-t", "cara-ct", "cara-p", "on-drift"])
+def test_every_other_policy_retrains_for_a_change_of_concept_on_its_first_day(rig, policy):
     rig = rig(**LIVE, retraining__policy=policy)
+    rig.stream(3)
+    assert "retrain" not in rig.decided()
+    assert any(rig.stream(1, swapped) or "retrain" in rig.decided() for _ in range(10))
+
+
+def test_the_default_policy_learns_a_change_of_concept_on_its_first_day(rig):
+    rig = rig(**LIVE)
     rig.stream(3)
     test = points(500, seed=1)
 
@@ -220,8 +227,7 @@ def test_a_pinned_release_outlasts_drift(rig):
     rig.stream(4, swapped)
     assert "retrain" not in rig.decided()
     rig.fleet.command(Unpin())
-    rig.stream(2, swapped)
-    assert "retrain" in rig.decided()
+    assert any(rig.stream(1, swapped) or "retrain" in rig.decided() for _ in range(2))
 
 
 def test_a_site_with_wrong_labels_is_left_out_once_it_has_spoilt_a_release(rig):

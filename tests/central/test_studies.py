@@ -15,6 +15,7 @@ from siftline_central.project import run_command
 from siftline_central.store.commands import Deploy, Outcome, Pin, Retrain, Rollback, Tune
 from siftline_central.store.studies import Stage, Study
 from siftline_central.training import study_job
+from siftline_central.training.job import run_job
 from siftline_central.tuning.records import Candidate, Choice, Findings, Trial
 from siftline_common.database import own_folder
 from siftline_common.errors import InputError, ReleaseError, SiftlineError
@@ -32,6 +33,12 @@ class Search:
 
     def __init__(self):
         self.calls, self.top, self.improves = [], [SMALL, OTHER], True
+        self.rehearses = False
+
+    def run_job(self, store, job):
+        """A study makes releases only to time them."""
+        timed = SimpleNamespace(release=store.history.current())
+        return run_job(store, job) if self.rehearses else timed
 
     def __call__(self, ground, recipe, settings, *, done, earlier, seed, hear):
         self.calls.append({"ground": ground, "done": done, "earlier": earlier, "set": settings})
@@ -43,7 +50,8 @@ class Search:
 
 @pytest.fixture
 def search():
-    with mock.patch.object(study_job, "search", Search()) as stand_in:
+    stand_in = Search()
+    with mock.patch.multiple(study_job, search=stand_in, run_job=stand_in.run_job):
         yield stand_in
 
 
@@ -70,7 +78,7 @@ def recipe_of(rig):
 
 
 def test_the_best_candidate_reaches_sites_and_later_retrains_follow_it(project, search):
-    rig = project()
+    rig, search.rehearses = project(), True
     assert ask(rig, Tune())() == Outcome()
     assert (rig.serving(), recipe_of(rig)) == ({2}, SMALL)
     assert rig.decided() == ["tune", "retrain", "issue", "tune"]
@@ -129,15 +137,15 @@ def test_a_candidate_that_loses_more_than_allowed_is_rejected(project, search, m
     assert "tuning.max_loss" in rig.store.studies.latest().outcome
 
 
-def test_a_leader_that_makes_no_release_drops_out_alone(project, search, monkeypatch):
-    def run_job(store, job, run=study_job.run_job):
+def test_a_leader_that_makes_no_release_drops_out_alone(project, search):
+    def export(store, job):
         if job.recipe.model.width == SMALL.width:
             raise ReleaseError("it does not export")
-        return run(store, job)
+        return search.run_job(store, job)
 
     rig = project()
-    monkeypatch.setattr(study_job, "run_job", run_job)
-    ask(rig, Tune())
+    with mock.patch.object(study_job, "run_job", export):
+        ask(rig, Tune())
     assert [each.choice for each in rig.store.studies.latest().findings.top] == [OTHER]
     assert rig.serving() == {1}
 
