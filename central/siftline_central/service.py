@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 _POLL_S = 0.1  # how soon a command or a signal is noticed
 _RECOVERY_S = 5.0
 _IDLE_WORKER_S = 120.0  # a worker holds hundreds of MB, and takes seconds to start
+_SILENT_WORKER_H = 12  # a user's own model may hang, and would hold up every later retrain
 _QUEUED_MESSAGES = 5000
 _MESSAGES_PER_COMMIT = 200
 
@@ -44,6 +45,7 @@ class Trainer:
         self._worker: Child | None = None
         self._replies: queue.SimpleQueue[JobNews | None] = queue.SimpleQueue()
         self._idle_since: float | None = time.monotonic()
+        self._heard_at: float | None = None  # of a retrain; a study limits its trials itself
 
     def start(self, job: Job) -> None:
         if self._worker is None or self._worker.exit_code is not None:
@@ -52,6 +54,7 @@ class Trainer:
             module = "siftline_central.training.worker"
             self._worker = Child(module, [str(self._store_path)], JobNews, self._replies.put)
         self._idle_since = None
+        self._heard_at = time.monotonic() if isinstance(job, TrainJob) else None
         self._worker.send(job)
 
     def poll(self) -> None:
@@ -59,16 +62,23 @@ class Trainer:
             self.close()
         while self._worker and self._idle_since is None and not self._replies.empty():
             died = f"the training worker ended with code {self._worker.exit_code}"
-            news = self._replies.get() or JobFailed(died, crashed=True)
-            self._listener(news)
-            if not isinstance(news, Interim):
-                self._idle_since = time.monotonic()
+            self._tell(self._replies.get() or JobFailed(died, crashed=True))
+        if self._heard_at and time.monotonic() - self._heard_at > _SILENT_WORKER_H * 3600:
+            self.close()
+            self._tell(JobFailed(f"training made no progress for {_SILENT_WORKER_H} hours"))
+
+    def _tell(self, news: JobNews) -> None:
+        self._listener(news)
+        if not isinstance(news, Interim):
+            self._idle_since, self._heard_at = time.monotonic(), None
+        elif self._heard_at:
+            self._heard_at = time.monotonic()
 
     def close(self) -> None:
         """End the worker, and any job with it."""
         if self._worker is not None:
             self._worker.close()
-            self._worker = None
+            self._worker = self._heard_at = None
 
 
 def serve(
