@@ -1,4 +1,5 @@
 import getpass
+import logging
 import os
 import shutil
 import subprocess
@@ -16,6 +17,12 @@ def _program(name):
     if path is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
     return path
+
+
+@pytest.fixture(autouse=True)
+def _logging():
+    """The simulator's commands and the benchmarks turn it off, and tests run them in process."""
+    logging.disable(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

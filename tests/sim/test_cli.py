@@ -1,6 +1,5 @@
 import csv
 import json
-import logging
 import signal
 from contextlib import closing
 
@@ -49,12 +48,11 @@ def linear(tmp_path):
 
 
 def sim(*arguments, code=0):
-    """The command in this process, which is then left as it was."""
+    """The command in this process, which then gets its signal handler back."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
         done = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
     finally:
-        logging.disable(logging.NOTSET)
         signal.signal(signal.SIGTERM, handler)
     assert done.exit_code == code, done.output
     return done

@@ -40,15 +40,15 @@ def test_a_topic_gives_samples_and_labels_and_another_takes_predictions(site, mo
     with listening(mosquitto, "answers") as (client, heard):
         client.publish("line/old", picture("dark"), qos=1, retain=True).wait_for_publish()
         with site.run(**settings):
-            site.wait("topic line/+", "problem", lambda problem: not problem)
-            client.publish("line/1", b"junk")
+            # Until the site has subscribed, it hears nothing.
+            site.wait("topic line/+", "rejected", lambda n: n or not client.publish("line/1", "?"))
             client.publish("line/1", picture("light"))
             answer = heard.get(timeout=10)
             assert (answer["label"], answer["source"]) == ("light", "topic line/+")
             client.publish("line/1", json.dumps({"id": answer["id"], "label": "dark"}))
             site.wait("topic line/+", "labels")
     counts = site.counts("topic line/+")
-    assert (counts["answered"], counts["labels"], counts["rejected"]) == (1, 1, 1)
+    assert (counts["answered"], counts["labels"]) == (1, 1)
 
 
 def test_predictions_wait_for_a_broker_that_is_away(site, start_mosquitto):
