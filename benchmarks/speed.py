@@ -16,7 +16,7 @@ from speed_coordinator import coordinator_figures
 from speed_fleet import fleet_figures
 from speed_footprint import footprint_figures
 from speed_growth import folder_figures, growth_figures, simulator_figures
-from speed_ingest import ingest_figures
+from speed_ingest import coarse_figures, ingest_figures
 from speed_interfaces import interface_figures
 from speed_rig import Bench
 
@@ -25,6 +25,7 @@ PARTS = {
     "threads": thread_figures,
     "footprint": footprint_figures,
     "ingest": ingest_figures,
+    "coarse": coarse_figures,
     "fleet": fleet_figures,
     "simulator": simulator_figures,
     "coordinator": coordinator_figures,

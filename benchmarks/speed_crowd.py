@@ -21,19 +21,22 @@ from siftline_common.protocol.messages import Ack, Downlink, Hello, Piece, Uplin
 from siftline_common.protocol.parcels import Coded, Parcel, Sample, Samples, encode_parcel
 from siftline_common.protocol.sealing import site_channel
 from siftline_common.schema import Images
+from siftline_common.site_settings import LOSSLESS
 from siftline_common.transport import Connect, Connected, Publish, Received
 
 SMALL_PARCEL = 53  # samples of MNIST in the 8 kB at which a site without a backlog sends
 _PATIENCE_S = 300
 
 
-def coded(images: np.ndarray, labels: np.ndarray, size: int) -> list[Coded]:
-    """As by a site whose budget holds nothing back."""
+def coded(
+    images: np.ndarray, labels: np.ndarray, size: int, fidelity: str = LOSSLESS
+) -> list[Coded]:
+    """A site sends lossless samples while it has bytes to spare."""
     ids = np.random.default_rng(0).geometric(SHARE, len(images)).cumsum().tolist()
     samples = [Sample(ids[i], x.tobytes(), str(labels[i])) for i, x in enumerate(images)]
     layout = Images(images.shape[1:])
-    starts = range(0, len(samples), size)
-    return [Coded.pack(samples[i : i + size], layout, spare=True) for i in starts]
+    starts, spare = range(0, len(samples), size), fidelity == LOSSLESS
+    return [Coded.pack(samples[i : i + size], layout, fidelity, spare=spare) for i in starts]
 
 
 def piece_of(parcel: Parcel) -> Piece:

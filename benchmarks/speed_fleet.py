@@ -8,6 +8,7 @@ and the coordinator knows that it does.
 import logging
 import multiprocessing
 import resource
+import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -98,6 +99,8 @@ def _start_host(live: Centre, names: list[str]) -> tuple[psutil.Process, Connect
 
 def _host(scratch: Path, names: list[str], pipe: Connection) -> None:
     logging.disable(logging.WARNING)  # each would tell of the lost connection
+    # At this interval every thread that waits for Python's lock wakes, and here hundreds may wait.
+    sys.setswitchinterval(0.5)
     with ExitStack() as stack:
         agents = [
             stack.enter_context(Agent.open(scratch / name, scratch / f"{name}.invite"))

@@ -10,7 +10,7 @@ import time
 import numpy as np
 from paho.mqtt import client as paho
 from speed_crowd import SMALL_PARCEL, Crowd, coded
-from speed_rig import HOST, SENDING, Bench, Centre
+from speed_rig import HOST, MB, SENDING, Bench, Centre
 
 from siftline_edge.uplink import PARCELS_IN_FLIGHT
 
@@ -36,6 +36,23 @@ def ingest_figures(bench: Bench) -> dict:
         if name in parcels:
             ratios = np.median(np.divide(seconds["bare"], taken), axis=0)
             figures[f"{name}_ratio"], figures[f"{name}_cpu_ratio"] = ratios
+    return figures
+
+
+def coarse_figures(bench: Bench) -> dict:
+    """The coordinator's CPU time for what sites send when they are short of bytes."""
+    images, labels = (each[: 2000 if bench.quick else 10_000] for each in bench.mnist())
+    figures = {}
+    with Centre(bench.mnist_project(), SENDING) as live:
+        crowd = Crowd(live, _SITES, in_flight=_SITES * PARCELS_IN_FLIGHT)
+        for fidelity in ("4 levels", "AVIF 55"):
+            batches = coded(images, labels, 200, fidelity)
+            size_bytes, spent_s = sum(b.size_bytes for b in batches), crowd.deliver(batches).cpu_s
+            figures[f"ingest_{fidelity.replace(' ', '_')}"] = {
+                "sample_bytes": size_bytes / len(images),
+                "sample_cpu_us": 1e6 * spent_s / len(images),
+                "cpu_s_per_mb": MB * spent_s / size_bytes,
+            }
     return figures
 
 
