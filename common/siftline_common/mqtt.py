@@ -85,6 +85,10 @@ class _Connection:
         if leaving:
             self._listener(Overhead(uplink_bytes=framing.DISCONNECT_BYTES))
             self._gone.wait(timeout=1)
+        # paho closes two sockets only when it is freed, and these would put that off.
+        client = self._client
+        client.on_connect = client.on_subscribe = client.on_message = None
+        client.on_disconnect = client.on_log = None
 
     def _open(self) -> None:
         broker = self._endpoint.broker
