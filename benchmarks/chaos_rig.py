@@ -186,8 +186,8 @@ class Site(Program):
             self._traffic = threading.Thread(target=self._keep_asking, daemon=True)
             self._traffic.start()
 
-    def ask(self) -> bool:
-        images, labels = bars(_BATCH, self._rng)
+    def ask(self, count: int = _BATCH) -> bool:
+        images, labels = bars(count, self._rng)
         body = json.dumps({"samples": images.tolist(), "labels": labels})
         try:
             with closing(http.client.HTTPConnection(HOST, self._port, timeout=60)) as connection:
