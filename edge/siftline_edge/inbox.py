@@ -65,7 +65,7 @@ class Inbox:
             self._observed.append(batch)
             self._observed_bytes += batch_bytes(batch.inputs) + batch.embeddings.nbytes
             self._observed_bytes += _ENTRY_BYTES
-            if self._observed_bytes >= QUEUE_BYTES // 4:
+            if self._observed_bytes >= QUEUE_BYTES // 8:  # joining them takes as much again
                 self._hurry()
 
     def put(self, event: Event) -> None:
