@@ -80,11 +80,12 @@ def agent_figures(bench: Bench) -> dict:
 def thread_figures(bench: Bench) -> dict:
     """Samples a second by the wall clock, with the whole process held to one core and to two."""
     project, (images, _) = bench.mnist_project(), bench.mnist()
+    count = 12_800  # these fit the agent's queue, so that no turn gains by overflowing it
     cores, figures = sorted(os.sched_getaffinity(0)), {}
     with live_agent(project) as agent:
-        for name, size, count in (("batch", _BATCH, 38_400), ("single", 1, 12_800)):
+        for name, size in (("batch", _BATCH), ("single", 1)):
             rates = {(1, 1): [], (1, 2): [], (2, 1): [], (2, 2): [], (2, 8): []}
-            for _, (held, callers) in itertools.product(range(2 if bench.quick else 5), rates):
+            for _, (held, callers) in itertools.product(range(1 if bench.quick else 9), rates):
                 _hold_to(cores[:held])
                 answer = functools.partial(_answer, agent, size, labels=None)
                 with ThreadPoolExecutor(callers) as threads:

@@ -25,22 +25,23 @@ from siftline_central.store.sites import Site
 from siftline_edge import Agent
 
 # paho's `select` takes file numbers below 1,024, and an agent holds seven files.
-_SITES, _SITES_A_PROCESS = 1000, 125
+_SITES_A_PROCESS = 100
 _PATIENCE_S = 180  # longer than a site waits to connect again
 
 
 def fleet_figures(bench: Bench) -> dict:
+    count = 200 if bench.quick else 1000
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # for the broker
     with Centre(bench.mnist_project(), {}) as live:
-        names = [f"site-{number}" for number in range(_SITES)]
+        names = [f"site-{number}" for number in range(count)]
         timed(command("central", "invite", live.folder, *names, "--out", live.scratch))
 
         began = time.time()
-        groups = [names[i : i + _SITES_A_PROCESS] for i in range(0, _SITES, _SITES_A_PROCESS)]
+        groups = [names[i : i + _SITES_A_PROCESS] for i in range(0, count, _SITES_A_PROCESS)]
         hosts = [_start_host(live, group) for group in groups]
         joined = _await_sites(live, lambda site: site.release == 1)
-        assert joined == _SITES, f"only {joined} sites joined"
+        assert joined == count, f"only {joined} sites joined"
         join_s = time.time() - began
 
         processes = [live.coordinator, *(process for process, _ in hosts)]
@@ -60,7 +61,7 @@ def fleet_figures(bench: Bench) -> dict:
             pipe.send(image)
         answering = sum(pipe.recv().count(2) for _, pipe in hosts)
         return {
-            "sites": _SITES,
+            "sites": count,
             "sites_converged": min(known, answering),
             "converge_s": converge_s,
             "reconnect_s": reconnect_s,
@@ -80,7 +81,7 @@ def _await_sites(live: Centre, condition: Callable[[Site], bool]) -> int:
             count = sum(map(condition, store.sites.all()))
             return count if count > met else 0
 
-        while met < _SITES:
+        while met < len(store.sites.all()):
             met = wait_until(more, _PATIENCE_S, poll_s=0.25)
             time.sleep(0.1)
     return met

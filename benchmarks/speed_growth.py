@@ -81,7 +81,7 @@ def simulator_figures(bench: Bench) -> dict:
     for sites in (20, 200):
         with tempfile.TemporaryDirectory() as scratch:
             data = _stream(bench, Path(scratch), 1000 + sites * (30 if bench.quick else 300))
-            options = "--sites", sites, "--initial", 1000, "--rounds", 2 if bench.quick else 4
+            options = "--sites", sites, "--initial", 1000, "--rounds", 1 if bench.quick else 4
             options += "--share", 0.03, "--set", "training.steps=60", "--out", Path(scratch, "out")
             runs.append({"simulator": timed(command("sim", "run", "--data", data, *options))})
     return growth(*runs) | {"sim_rss_mb": runs[-1]["simulator"].peak_mb}
