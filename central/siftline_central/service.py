@@ -138,7 +138,8 @@ def _serve_core(
     wall: Callable[[], float],
     pulse: Callable[[bool], None],
 ) -> None:
-    inbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
+    # Not a SimpleQueue: in Python 3.11 its `get` waits for ever if a signal outlasts the timeout.
+    inbox: queue.Queue[Event] = queue.Queue()
 
     def hear(event: LinkEvent) -> None:
         if inbox.qsize() < _QUEUED_MESSAGES or not isinstance(event, Received):

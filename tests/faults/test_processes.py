@@ -1,11 +1,16 @@
 """Faults on real processes. The benchmark has the rest, and the times."""
 
+import shutil
+import signal
+import time
+
 from chaos_drills import full_disk_at_a_site, full_disk_at_the_centre, run_drill
 from chaos_kills import kill_figures
 from chaos_rig import field_of
 from chaos_stops import stop_figures
 
-from siftline_central.project import open_store
+from siftline_central.project import open_store, read_settings
+from siftline_central.service import serve
 from siftline_common.protocol.parcels import Sample
 
 
@@ -34,3 +39,22 @@ def test_both_ends_say_once_that_the_disk_is_full_and_recover(made, tmp_path):
 
 def test_sigterm_ends_both_with_a_stalled_teacher_and_source_and_leaves_no_child(made, tmp_path):
     stop_figures(range(1, 2), tmp_path, made)  # it raises on a child, a traceback or an exit code
+
+
+def test_a_slow_signal_handler_does_not_leave_an_idle_coordinator_waiting(made, tmp_path):
+    folder, signals = shutil.copytree(made, tmp_path / "project"), []
+
+    def handle(*_):
+        signals.append(time.sleep(0.2))  # longer than the coordinator means to wait
+        assert len(signals) == 1, "it still waits"
+
+    def arm(_connected):
+        if not signals:
+            signal.setitimer(signal.ITIMER_REAL, 0.05, 60)
+
+    earlier = signal.signal(signal.SIGALRM, handle)
+    try:
+        serve(folder, read_settings(folder), lambda: bool(signals), online=False, pulse=arm)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, earlier)
