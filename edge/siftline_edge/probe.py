@@ -45,7 +45,7 @@ class Probe:
         self._state = state = load_state(database)
         self._allowance = Allowance(state, limit_bytes, time.monotonic())
         self._channel = site_channel(state.invite.topics, state.invite.address, state.invite.key)
-        self._events: queue.SimpleQueue[LinkEvent] = queue.SimpleQueue()
+        self._events: queue.Queue[LinkEvent] = queue.Queue()
         self._contact = Contact()
 
     def run(self, timeout_s: float) -> Contact:

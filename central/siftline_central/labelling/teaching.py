@@ -74,14 +74,14 @@ class _Process:
         self._timeout_s = settings.teacher_timeout_s
         self._stop = stop
         self._child: Child | None = None
-        self._replies: queue.SimpleQueue[Reply | None] = queue.SimpleQueue()
+        self._replies: queue.Queue[Reply | None] = queue.Queue()
 
     def start(self) -> str:
         """Returns why it cannot, or nothing."""
         if self._child is not None and self._child.exit_code is None:
             return ""
         self.close()
-        self._replies = queue.SimpleQueue()
+        self._replies = queue.Queue()
         module = "siftline_central.labelling.teacher_worker"
         self._child = Child(module, self._arguments, Reply, self._replies.put)
         if problem := self._reply("load", max(_LOADING_S, self._timeout_s)).problem:

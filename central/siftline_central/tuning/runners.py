@@ -41,7 +41,7 @@ class LocalRunner:
         self._ground, self._recipe, self._module = ground, recipe, module
         self._orders: list[Order] = []
         self._child: Child | None = None
-        self._replies: queue.SimpleQueue[Trial | bool | None] = queue.SimpleQueue()
+        self._replies: queue.Queue[Trial | bool | None] = queue.Queue()
 
     def start(self, order: Order) -> None:
         self._orders.append(order)
@@ -77,7 +77,7 @@ class LocalRunner:
         folder = Path(tempfile.mkdtemp(prefix="siftline-trials-"))
         try:
             worker.hand_over(folder, self._ground, self._recipe)
-            self._replies = queue.SimpleQueue()  # a lost child's last words must not be heard
+            self._replies = queue.Queue()  # a lost child's last words must not be heard
             self._child = Child(self._module, [str(folder)], Trial | bool, self._replies.put)
             if self._reply(deadline) is None:
                 self._replies.put(None)  # the trial will hear that the child is gone

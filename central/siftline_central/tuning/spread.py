@@ -43,7 +43,7 @@ class ClusterRunner:
                 f"siftline[cluster]: {error!r}"
             ) from error
         self._running: dict[Future[Any], tuple[Order, float]] = {}
-        self._ended: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
+        self._ended: queue.Queue[Future[Any]] = queue.Queue()
 
     def start(self, order: Order) -> None:
         future = self._client.submit(_attempt, self._crew, msgspec.json.encode(order), pure=False)

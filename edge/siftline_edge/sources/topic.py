@@ -146,7 +146,7 @@ class _Waiting:
 
     def __init__(self, feed: Feed) -> None:
         self._feed = feed
-        self._queue: queue.SimpleQueue[tuple[str, bytes]] = queue.SimpleQueue()
+        self._queue: queue.Queue[tuple[str, bytes]] = queue.Queue()
         self._in_bytes = self._out_bytes = 0  # each thread writes one
 
     @property
