@@ -18,9 +18,9 @@ from chaos_swaps import swap_figures
 from options import benchmark_options
 
 PARTS = {
-    "simulations": (simulation_figures, 1000, 15),
+    "simulations": (simulation_figures, 1000, 10),
     "kills": (kill_figures, 100, 5),
-    "drills": (drill_figures, len(DRILLS), len(DRILLS)),
+    "drills": (drill_figures, len(DRILLS), 3),
     "stops": (stop_figures, 10, 1),
     "swaps": (swap_figures, 500, 20),
 }
