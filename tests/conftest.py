@@ -23,6 +23,8 @@ def _program(name):
 def _logging():
     """The simulator's commands and the benchmarks turn it off, and tests run them in process."""
     logging.disable(logging.NOTSET)
+    for package in ("siftline_central", "siftline_common", "siftline_edge"):
+        logging.getLogger(package).setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")
