@@ -202,8 +202,11 @@ class Scenario(ProjectSettings, frozen=True):
         """What a deployment with this many sites would be given."""
         name, site, agent = self.selector_name, self.site, self.agent
         load_selector(name)
-        if (self.private or agent.private) and not has_flower():
-            raise InputError(NO_FLOWER)
+        if self.private or agent.private:
+            if self.labels == "central":
+                raise InputError("a private site needs labels of its own, not --labels central")
+            if not has_flower():
+                raise InputError(NO_FLOWER)
         if self.labels == "central" and name in BUILT_IN and BUILT_IN[name].needs_labels:
             raise InputError(f"the selector {name} needs labels at the sites, not --labels central")
         if name in SELECTORS:

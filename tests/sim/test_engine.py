@@ -159,6 +159,7 @@ def test_a_scenario_files_paths_are_its_own_and_options_outrank_it(tmp_path):
         ({"uplink": "1kB"}, "control traffic"),
         ({"initial": 5000}, "leaves no stream"),
         ({"selector": "loss", "labels": "central"}, "needs labels at the sites"),
+        ({"private": ["site-1"], "labels": "central"}, "labels of its own"),
         ({"live": True, "link__loss": 0.1}, "real links"),
         ({"outages": [{"site": "site-9", "start": "1h", "length": "1h"}]}, "unknown site"),
     ],
