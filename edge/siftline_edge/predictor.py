@@ -3,6 +3,7 @@
 import itertools
 import struct
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 
 import msgspec
 import numpy as np
@@ -72,7 +73,7 @@ def observe(
 def merged(batches: Sequence[Observed]) -> Iterator[Observed]:
     """Join neighbours, so that the core pays its overhead once for many single predictions."""
     run: list[Observed] = []
-    for batch in sorted(batches, key=lambda batch: batch.first_id):
+    for batch in sorted(batches, key=attrgetter("first_id")):
         if run and (
             batch.model is not run[-1].model
             or batch.first_id != run[-1].first_id + len(run[-1].inputs)
@@ -90,12 +91,20 @@ def _joined(run: list[Observed]) -> Observed:
     return Observed(
         run[0].model,
         run[0].first_id,
-        np.concatenate([batch.inputs for batch in run]),
+        _stacked([batch.inputs for batch in run]),
         np.concatenate([batch.probabilities for batch in run]),
-        np.concatenate([batch.embeddings for batch in run]),
-        list(itertools.chain.from_iterable(batch.labels for batch in run)),
-        list(itertools.chain.from_iterable(batch.names for batch in run)),
+        _stacked([batch.embeddings for batch in run]),
+        [label for batch in run for label in batch.labels],
+        [name for batch in run for name in batch.names],
     )
+
+
+def _stacked(parts: list[Array]) -> Array:
+    """`concatenate` gives up Python's lock for each large part, and then waits for a caller."""
+    if parts[0].dtype == object:
+        return np.concatenate(parts)
+    joined = bytearray().join(map(np.ndarray.tobytes, parts))
+    return np.frombuffer(joined, parts[0].dtype).reshape(-1, *parts[0].shape[1:])
 
 
 def parse_id(text: str) -> int | None:
