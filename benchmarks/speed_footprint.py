@@ -25,6 +25,8 @@ from speed_rig import (
 import siftline_central.cli
 import siftline_edge.cli
 import siftline_sim.cli
+from siftline_central.project import run_command
+from siftline_central.store.commands import Pin
 from siftline_edge.sources.counts import read_counts
 from siftline_edge.status import read_status
 
@@ -39,9 +41,10 @@ def stream(feed):
 
 
 def footprint_figures(bench: Bench) -> dict:
-    """The daemon answers all of MNIST at full speed, and then idles. Starts find its spool full.
+    """The daemon answers all of MNIST at full speed, takes a new release, and then idles.
 
-    It reads a batch at a time. `--replay` would hold the whole file, as in the part `interfaces`.
+    A release has the full spool scored again, and starts find it full too.
+    The daemon reads a batch at a time, where `--replay` would hold the whole file.
     """
     with Centre(bench.mnist_project(), SENDING) as live:
         site, source, (images, _) = live.scratch / "site", live.scratch / "own.py", bench.mnist()
@@ -53,6 +56,8 @@ def footprint_figures(bench: Bench) -> dict:
             wait_until(
                 lambda: read_status(site)["acknowledged"] >= SHARE * len(images) - 1, poll_s=0.2
             )
+            run_command(live.folder, Pin(2))
+            wait_until(lambda: read_status(site)["release"] == 2, poll_s=0.2)
             idle, rss_mb = idle_percent(daemon, 5 if bench.quick else 30), peak_mb(daemon)
         np.savez(one := live.scratch / "one.npz", x_train=images[:1], y_train=[0])
         starts = [_first_prediction_s(site, one) for _ in range(5)]

@@ -27,7 +27,7 @@ from siftline_edge.state import SiteState
 from siftline_edge.window import LabelWindow, Waiting
 
 log = logging.getLogger(__name__)
-_PAGE_BYTES = 4_000_000
+_PAGE_BYTES = 1_000_000
 _EDGE = 16  # grey levels between neighbours
 _NAMED = ("marks", "spool", "sent")  # the tables that hold callers' ids
 

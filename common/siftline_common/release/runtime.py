@@ -19,7 +19,7 @@ from siftline_common.samples.sparse import padded_pages
 from siftline_common.schema import Array, sample_bytes
 
 # onnxruntime keeps the memory of the largest batch that it has run, and is no faster above this.
-_BATCH_BYTES = 100_000
+_BATCH_BYTES = 52_000
 # A large model may enlarge a small sample, and hold many MB for each. Its batch times its file's
 # bytes stays within this, down to a batch that is still efficient.
 _BATCH_MODEL_BYTES, _EFFICIENT_BATCH = 500_000_000, 8
