@@ -103,7 +103,7 @@ def _stacked(parts: list[Array]) -> Array:
     """`concatenate` gives up Python's lock for each large part, and then waits for a caller."""
     if parts[0].dtype == object:
         return np.concatenate(parts)
-    joined = bytearray().join(map(np.ndarray.tobytes, parts))
+    joined = bytearray().join(map(np.ascontiguousarray, parts))
     return np.frombuffer(joined, parts[0].dtype).reshape(-1, *parts[0].shape[1:])
 
 
