@@ -4,6 +4,7 @@ import itertools
 import struct
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -103,7 +104,8 @@ def _stacked(parts: list[Array]) -> Array:
     """`concatenate` gives up Python's lock for each large part, and then waits for a caller."""
     if parts[0].dtype == object:
         return np.concatenate(parts)
-    joined = bytearray().join(map(np.ascontiguousarray, parts))
+    buffers: Iterator[Any] = map(np.ascontiguousarray, parts)
+    joined = bytearray().join(buffers)
     return np.frombuffer(joined, parts[0].dtype).reshape(-1, *parts[0].shape[1:])
 
 
