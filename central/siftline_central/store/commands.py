@@ -137,11 +137,6 @@ class CommandQueue:
         rows = self._database.execute(f"{query} ORDER BY number", [number])
         return [(number, self._decoder.decode(command)) for number, command in rows]
 
-    def open_numbers(self) -> list[int]:
-        """Without reading the commands, as an import's may be large."""
-        rows = self._database.execute("SELECT number FROM commands WHERE outcome IS NULL")
-        return [number for (number,) in rows]
-
     def finish(self, number: int, outcome: Outcome) -> None:
         self._database.execute(
             "UPDATE commands SET command = x'', outcome = ? WHERE number = ? AND outcome IS NULL",
